@@ -1,0 +1,1 @@
+"""Benchmarks of the trainer beside its peers."""

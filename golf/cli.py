@@ -1,0 +1,78 @@
+"""The `golf` command: finds the subcommand's module, runs it, and turns user errors into one line.
+
+A subcommand's module has a docstring (its help), `add_arguments(parser)` and `run(args)`, which returns the exit
+status: 0, or 1 when a check that the command makes has failed. Bad input exits with 2.
+"""
+
+import argparse
+import importlib
+import os
+import sys
+from collections.abc import Sequence
+
+from golf.errors import UserError
+
+COMMANDS = {
+    "data fetch": "download a hosted data set",
+    "data build": "turn your own text into shards",
+    "data audit": "check a data set for damage, miscounted bytes and leaks",
+    "doctor": "tell whether this machine is worth keeping",
+    "bench step": "time a training step beside a stock stack",
+    "bench attention": "time each attention back end",
+    "bench layout": "time each rank's work under both MIX_LAYOUTs",
+    "bench comm": "measure collective bandwidth, under torchrun",
+    "bench export": "compare export methods at equal bytes",
+    "sweep": "run named settings over seeds",
+    "slurm": "submit a run that survives time limits",
+    "compare": "test whether a difference between runs is real",
+    "plot": "draw the curves of one run or several",
+    "export-metrics": "write a run's metrics as TensorBoard events",
+    "sample": "generate text from a model.bin",
+    "pack": "shrink the script into one that unpacks itself",
+    "record": "write a record folder from finished runs",
+    "verify": "check an entry's folder without running its code",
+}
+
+
+def _overview(group: str) -> str:
+    names = [name for name in COMMANDS if name.split()[0] == group] or list(COMMANDS)
+    lines = [f"  {name:<17}{COMMANDS[name]}" for name in names]
+    return "\n".join(["usage: golf COMMAND [options]", "", *lines, "", "`golf COMMAND --help` lists the options."])
+
+
+def _run(name: str, words: Sequence[str]) -> int:
+    # Imported on demand: some commands need torch, which takes seconds to load.
+    module = importlib.import_module("golf." + name.replace(" ", ".").replace("-", "_"))
+    parser = argparse.ArgumentParser(
+        prog=f"golf {name}", description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
+    )
+    module.add_arguments(parser)
+    return module.run(parser.parse_args(words))
+
+
+def _user_errors() -> tuple[type[Exception], ...]:
+    script = sys.modules.get("train_gpt")
+    return (UserError, OSError, *([script.UserError] if script else []))
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    words = list(sys.argv[1:] if argv is None else argv)
+    name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
+    if name is None:
+        asked = not words or words[-1] in ("-h", "--help")
+        if not asked:
+            print(f"error: `golf {' '.join(words[:2])}` is not a command.\n", file=sys.stderr)
+        print(_overview(words[0] if words else ""), file=sys.stdout if asked else sys.stderr)
+        return 0 if asked else 2
+    try:
+        return _run(name, words[len(name.split()) :])
+    except KeyboardInterrupt:
+        print("interrupted", file=sys.stderr)
+        return 130
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except _user_errors() as error:
+        named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
+        print(f"error: {named or error}", file=sys.stderr)
+        return 2

@@ -16,3 +16,11 @@ def reference_data():
     if not folder or not Path(folder).is_dir():
         pytest.skip("GOLF_REFERENCE_DATA does not name a folder of reference data")
     return Path(folder).resolve()
+
+
+@pytest.fixture(scope="session")
+def dataset(tmp_path_factory):
+    """A tiny data set of real text, for DATA_PATH. Tests that damage it work on a copy."""
+    from support import make_dataset
+
+    return make_dataset(tmp_path_factory.mktemp("data") / "tiny")

@@ -1,0 +1,3282 @@
+"""Train a GPT against a wall clock, export it under a byte cap, and score the export.
+
+    torchrun --standalone --nproc_per_node=8 train_gpt.py      # the challenge's setting
+    RECIPE=frontier SEED=42 python train_gpt.py                # every knob is an environment variable
+
+Pipeline: check the input, rehearse, train, average, export, reload from disk, score, verdict.
+
+Contents (a section uses only those above it)
+    Config       the knobs and the recipes
+    Runtime      ranks and collectives, the log, files that survive a crash
+    Data         shards, bytes per target, the loader, the batch plan
+    Attention    one contract over four back ends
+    Model        the forward pass and the loss
+    Optimizer    sharded Muon and AdamW
+    Schedule     the shared clock, the plan of a step, weight averaging
+    Evaluation   bits per byte: plain, sliding, stream, test-time training
+    Export       curvature, rounding, entropy coding, the artifact
+    Training     the step, checkpoints, warm-up, the loop
+    Main         the pipeline
+
+Shapes: B rows of a batch, T positions, D model width, H query heads, G key/value heads, E head width, V vocabulary.
+"""
+
+from __future__ import annotations
+
+import copy
+import difflib
+import fcntl
+import functools
+import hashlib
+import importlib
+import io
+import itertools
+import json
+import math
+import os
+import platform
+import shutil
+import signal
+import struct
+import sys
+import tempfile
+import time
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager, suppress
+from dataclasses import Field, asdict, dataclass, field, fields, replace
+from datetime import timedelta
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
+
+# What programs may import and rely on. Everything else is yours to edit, and ours to change.
+__all__ = ["Config", "UserError", "load_model", "main", "softcap"]
+
+Json = dict[str, Any]
+Weights = dict[str, Tensor]
+
+# ---- Config ----------------------------------------------------------------------------------------------------------
+# Each knob is declared once, with its default (the `window` recipe's), its range and its scope. The upper-cased
+# field name is the variable. A size, count or threshold of 0, or an empty list of layers, turns its feature off.
+
+
+class UserError(Exception):
+    """A fault that the user can mend. The message names the cause and the fix."""
+
+
+def need(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
+
+
+def knob(scope: str, default: Any, low: float = 0, high: float = 2**62, choices: Sequence[str] = ()) -> Any:
+    return field(default=default, metadata={"scope": scope, "low": low, "high": high, "choices": choices})
+
+
+model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
+maths_knob = functools.partial(knob, "maths")  # Changes the result, so a resumed run must keep it.
+local_knob = functools.partial(knob, "local")  # Suits the run to a machine; changes rounding at most.
+
+# fmt: off
+BARE: Json = {  # Turns off what only `window` has.
+    "train_seq_len_long": 0, "num_gpus_long": 0, "window_attn_layers": (), "ve_enabled": False,
+    "bigram_vocab_size": 0, "smear_enabled": False, "swa_enabled": False, "late_qat_threshold": 0.0,
+    "iterations": 20000,
+}
+RECIPES: dict[str, Json] = {
+    "window": {},
+    "frontier": BARE | {
+        "mlp_mult": 4.0, "qk_gain_init": 5.0, "doc_mask": True, "num_loops": 2, "parallel_start_layer": 8,
+        "skip_gates_enabled": True, "smear_gate_enabled": True, "sparse_attn_gate_enabled": True,
+        "warmdown_frac": 0.85, "min_lr": 0.1, "ema_decay": 0.9965, "matrix_lr": 0.028, "muon_wd": 0.095,
+        "muon_momentum": 0.97, "muon_row_normalize": True, "muon_polar_express": True, "tied_embed_lr": 0.03,
+        "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
+        "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
+    },
+    "baseline": BARE | {
+        "num_layers": 9, "mlp_mult": 2.0, "negative_slope": 0.0, "rope_dims": 0, "xsa_last_n": 0, "ln_scale": False,
+        "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200, "matrix_lr": 0.04,
+        "scalar_lr": 0.04, "tied_embed_lr": 0.05, "muon_momentum": 0.95, "muon_momentum_warmup_start": 0.85,
+        "muon_momentum_warmup_steps": 500, "muon_wd": 0.0, "adam_wd": 0.0, "grad_clip_norm": 0.0, "ema_decay": 0.0,
+        "eval_mode": "plain", "eval_seq_len": 1024,
+    },
+    "cpu": {
+        "num_layers": 4, "model_dim": 128, "num_heads": 2, "num_kv_heads": 1, "ve_layers": (2, 3), "ve_dim": 32,
+        "bigram_dim": 32, "window_attn_layers": (1, 3), "window_attn_size": 64, "train_batch_tokens": 2048,
+        "train_seq_len": 128, "train_seq_len_long": 256, "max_wallclock_seconds": 60.0, "warmup_steps": 1,
+        "warmdown_iters": 200, "matrix_lr": 0.02, "muon_momentum": 0.95, "muon_momentum_warmup_start": 0.85,
+        "muon_momentum_warmup_steps": 100, "ema_decay": 0.95, "swa_every": 10, "gptq_reserve_ms": 3000,
+        "gptq_calibration_batches": 32, "eval_seq_len": 256, "train_log_every": 50,
+    },
+}
+# fmt: on
+
+
+@dataclass(frozen=True)
+class Config:
+    # Run
+    recipe: str = maths_knob("window", choices=tuple(RECIPES))  # The set of defaults that other variables override.
+    seed: int = maths_knob(1337)  # Decides the initial weights and the order of the data.
+    run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
+    out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
+    start_from: str = maths_knob("")  # A weights.pt to export and score, or a model.bin to score.
+    train_log_every: int = local_knob(500)  # Steps between loss lines.
+    val_loss_every: int = local_knob(4000)  # Steps between plain evaluations of the averaged weights, off the clock.
+    target_val_bpb: float = maths_knob(0.0)  # End training once such an evaluation reaches this score.
+
+    # Data
+    data_path: str = local_knob("")  # The folder of shards; by default the recipe's, under data/datasets.
+    tokenizer_path: str = local_knob("")  # A SentencePiece .model or TokenMonster .vocab; by default the data set's.
+    tokenizer_meta_path: str = local_knob("")  # A .meta.npz byte table: checked against the tokenizer, never used.
+    vocab_size: int = model_knob(0, high=2**16)  # By default the tokenizer's; any other value is refused.
+    fuse_case_tokens: bool = model_knob(True)  # On CaseOps data, read a space and a case marker as one token.
+    shuffle_shards: int = maths_knob(4, low=1)  # Shards held in memory and shuffled together.
+
+    # Batch
+    train_batch_tokens: int = maths_knob(786432, low=1)  # Tokens in a step, on any number of processes.
+    train_seq_len: int = maths_knob(2048, low=2)  # Sequence length in the ordinary shares.
+    train_seq_len_long: int = maths_knob(6144)  # Sequence length in the long shares.
+    virtual_gpus: int = maths_knob(8, low=1)  # Equal shares that a step is cut into.
+    num_gpus_long: int = maths_knob(3)  # How many of the shares, the last ones, are long.
+
+    # Model
+    num_layers: int = model_knob(11, low=1, high=256)  # Blocks.
+    model_dim: int = model_knob(512, low=2, high=2**16)  # Width of the residual stream.
+    num_heads: int = model_knob(8, low=1)  # Query heads.
+    num_kv_heads: int = model_knob(4, low=1)  # Key and value heads.
+    mlp_mult: float = model_knob(3.0, high=64)  # Width of the MLP over MODEL_DIM.
+    negative_slope: float = model_knob(0.5, high=1)  # Of the leaky ReLU that the MLP squares.
+    tie_embeddings: bool = model_knob(True)  # Use the token table as the output layer.
+    logit_softcap: float = model_knob(30.0)  # Logits pass through cap * tanh(z / cap).
+    ln_scale: bool = model_knob(True)  # Scale the normalised inputs of block l by 1 / sqrt(l + 1).
+    rope_dims: int = model_knob(16)  # Rotate only this many dims of a head; 0 rotates all.
+    rope_base: float = model_knob(10000.0, low=1)  # The rotary base, the same at every length.
+    window_attn_layers: tuple[int, ...] = model_knob((2, 4, 6, 8, 10))  # Layers, from 0, with a window.
+    window_attn_size: int = model_knob(512)  # Query i of such a layer sees keys i - size to i.
+    doc_mask: bool = model_knob(False)  # Attention, smear and bigram stop at the start of each document.
+    xsa_last_n: int = model_knob(11)  # In the last n layers, remove a position's own value from what it attends to.
+    ve_enabled: bool = model_knob(True)  # Add an embedding of the token to the attention values.
+    ve_layers: tuple[int, ...] = model_knob((9, 10))  # Layers that get it.
+    ve_dim: int = model_knob(128, high=2**16)  # Width of its table.
+    bigram_vocab_size: int = model_knob(2816, high=2**26)  # Rows of the table of hashed token pairs.
+    bigram_dim: int = model_knob(112, high=2**16)  # Width of that table.
+    smear_enabled: bool = model_knob(True)  # Blend each input with the one before, by channel.
+    smear_gate_enabled: bool = model_knob(False)  # Add the embedding before, gated by the token.
+    sparse_attn_gate_enabled: bool = model_knob(False)  # Gate the output of each attention head.
+    sparse_attn_gate_scale: float = model_knob(0.5)  # Scale inside that gate's sigmoid.
+    gate_window: int = model_knob(12, low=1)  # Channels that those two gates read.
+    skip_gates_enabled: bool = model_knob(False)  # Gate the U-Net skips instead of adding them.
+    num_loops: int = model_knob(0, high=64)  # Extra passes through the looped layers.
+    loop_start: int = model_knob(3)  # First looped layer.
+    loop_end: int = model_knob(5)  # Last looped layer.
+    enable_looping_at: float = maths_knob(0.35, high=1)  # Progress at which training starts to loop.
+    parallel_start_layer: int = model_knob(0)  # From this layer on, attention and MLP each have a residual lane.
+    qk_gain_init: float = maths_knob(1.5)  # First value of each head's query gain.
+    tied_embed_init_std: float = maths_knob(0.005)  # Spread of the tied table at the start.
+
+    # Optimiser
+    matrix_lr: float = maths_knob(0.025)  # Muon's rate, for the block matrices.
+    muon_wd: float = maths_knob(0.04)  # Their weight decay.
+    muon_momentum: float = maths_knob(0.99, high=1)  # Muon's final momentum.
+    muon_momentum_warmup_start: float = maths_knob(0.92, high=1)  # Its first momentum.
+    muon_momentum_warmup_steps: int = maths_knob(1500)  # Steps from the one to the other.
+    muon_backend_steps: int = maths_knob(5)  # Newton-Schulz iterations.
+    muon_row_normalize: bool = maths_knob(False)  # Give each row of an update unit length before them.
+    muon_polar_express: bool = maths_knob(False)  # Use the Polar Express coefficients in them.
+    tied_embed_lr: float = maths_knob(0.035)  # AdamW's rate for the tables, when tied.
+    embed_lr: float = maths_knob(0.6)  # The same, when untied.
+    head_lr: float = maths_knob(0.008)  # Its rate for an untied output layer.
+    scalar_lr: float = maths_knob(0.025)  # Its rate for all else.
+    adam_wd: float = maths_knob(0.04)  # Its weight decay.
+    embed_wd: float = maths_knob(0.04)  # Its weight decay for the tables; follows ADAM_WD unless the recipe sets it.
+    beta1: float = maths_knob(0.9, high=0.999999)  # Decay of its first moment.
+    beta2: float = maths_knob(0.95, high=0.999999)  # Decay of its second moment.
+    adam_eps: float = maths_knob(1e-8, low=1e-30)  # Floor of its denominator.
+    grad_clip_norm: float = maths_knob(0.3)  # Limit on the norm of the whole averaged gradient.
+
+    # Schedule
+    max_wallclock_seconds: float = maths_knob(600.0)  # Limit on training plus calibration.
+    iterations: int = maths_knob(9000)  # Limit on steps.
+    warmup_steps: int = local_knob(20)  # Throwaway steps per graph before the clock; at least 1 when compiling.
+    warmdown_iters: int = maths_knob(3500)  # The rate falls to 0 over this many last steps, or their time.
+    warmdown_frac: float = maths_knob(0.0, high=1)  # Or over this share of the run; WARMDOWN_ITERS alone unsets it.
+    min_lr: float = maths_knob(0.0, high=1)  # Floor of the rate's multiplier.
+    ema_decay: float = maths_knob(0.997, high=0.999999)  # Of the moving average of the weights.
+    swa_enabled: bool = maths_knob(True)  # Also average snapshots taken once the multiplier is under 0.2.
+    swa_every: int = maths_knob(50)  # Steps between snapshots.
+    late_qat_threshold: float = maths_knob(0.15, high=1)  # Multiplier under which block matrices train rounded.
+
+    # Export
+    export: str = maths_knob("int6", choices=("int6", "trellis"))  # How weights become bytes.
+    artifact_bytes: int = maths_knob(16_000_000, low=1)  # Cap on the running script plus model.bin.
+    use_gptq: bool = maths_knob(True)  # Round with curvature from training data; 0 reads none.
+    gptq_reserve_ms: int = maths_knob(9000)  # The part of the clock that is kept for reading it.
+    gptq_calibration_batches: int = maths_knob(96)  # Microbatches to read, each a sequence or about 1,024 tokens.
+
+    # Evaluation
+    eval_mode: str = maths_knob("sliding", choices=("plain", "sliding", "stream"))  # How targets get their context.
+    eval_seq_len: int = maths_knob(6144, low=2)  # Most keys that a layer sees.
+    eval_stride: int = maths_knob(128, low=1)  # Distance between sliding windows.
+    max_eval_seconds: float = maths_knob(600.0)  # Limit on the final evaluation; adaptation stops in time for it.
+    ttt_enabled: bool = maths_knob(False)  # Learn from validation targets after they are scored.
+    ttt_mode: str = maths_knob("sgd", choices=("sgd", "lora"))  # All weights along the stream, or adapters by document.
+    ttt_lr: float = maths_knob(0.005)  # sgd: first rate; it falls along a cosine.
+    ttt_momentum: float = maths_knob(0.9, high=1)  # sgd: momentum.
+    ttt_epochs: int = maths_knob(3)  # sgd: steps on each chunk.
+    ttt_chunk_tokens: int = maths_knob(32768, low=1)  # sgd: targets in a chunk.
+    ttt_lora_lr: float = maths_knob(8e-5)  # lora: AdamW's rate.
+    ttt_lora_rank: int = maths_knob(80, low=1)  # lora: rank of an adapter.
+    ttt_lora_alpha: float = maths_knob(144.0)  # lora: an adapter's gain is this over its rank.
+    ttt_k_lora: bool = maths_knob(False)  # lora: adapt the keys too.
+    ttt_beta2: float = maths_knob(0.99, high=0.999999)  # lora: decay of AdamW's second moment.
+    ttt_weight_decay: float = maths_knob(2.0)  # lora: weight decay.
+    ttt_chunk_size: int = maths_knob(48, low=1)  # lora: targets between steps.
+    ttt_batch_size: int = local_knob(64, low=1)  # lora: most documents side by side.
+
+    # Speed and memory
+    attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
+    compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
+    compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
+    mix_layout: str = local_knob("ranks", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
+    micro_batch_tokens: int = local_knob(0)  # Most tokens in one forward pass; by default what fits the device.
+    recompute: bool = local_knob(False)  # Run each block again in the backward pass, to save memory.
+    fused_mlp: bool = local_knob(False)  # Train with the Triton kernel for the MLP.
+
+    # Faults
+    resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
+    checkpoint_every_seconds: float = local_knob(0.0)  # By default 300, but 0 under a clock of 600 seconds or less.
+    exit_after_seconds: float = local_knob(0.0)  # Save and leave training this long after the launch.
+    dist_timeout_seconds: float = local_knob(300.0, low=1)  # Longest wait for another rank.
+
+    def __post_init__(self) -> None:
+        for spec in fields(self):
+            check_knob(spec, getattr(self, spec.name))
+        check_model(self)
+        check_run(self)
+
+    @classmethod
+    def from_env(cls, env: Mapping[str, str], stored: Json | None = None) -> Config:
+        """Variables override the recipe. A saved model's settings come between the two, and its shape wins."""
+        given = {f.name: parse_knob(f, env[f.name.upper()]) for f in fields(cls) if f.name.upper() in env}
+        given = {name: value for name, value in given.items() if value != ""}
+        stored = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored or {}).items()}
+        shape = {name: stored[name] for name in knob_names("model") if name in stored}
+        values = RECIPES.get((stored | given).get("recipe", cls.recipe), {}) | stored | given | shape
+        if "warmdown_iters" in given and "warmdown_frac" not in given:
+            values["warmdown_frac"] = 0.0
+        return cls(**derived_defaults(values) | values)
+
+    @property
+    def _head_dim(self) -> int:
+        return self.model_dim // self.num_heads
+
+    @property
+    def _mlp_dim(self) -> int:
+        return int(self.mlp_mult * self.model_dim)
+
+    @property
+    def _value_layers(self) -> tuple[int, ...]:
+        return self.ve_layers if self.ve_enabled and self.ve_dim else ()
+
+    @property
+    def _share_lengths(self) -> list[int]:
+        long = self.num_gpus_long if self.train_seq_len_long else 0
+        return [self.train_seq_len] * (self.virtual_gpus - long) + [self.train_seq_len_long] * long
+
+    @property
+    def _calibrates(self) -> bool:
+        has_time = self.gptq_reserve_ms or not self.max_wallclock_seconds
+        return bool(self.use_gptq and self.gptq_calibration_batches and has_time)
+
+    @property
+    def _loop_seconds(self) -> float:
+        """The part of the clock that the training loop may use."""
+        return (self.max_wallclock_seconds or math.inf) - self._calibrates * self.gptq_reserve_ms / 1000
+
+
+def knob_names(*scopes: str) -> list[str]:
+    return [spec.name for spec in fields(Config) if spec.metadata["scope"] in scopes]
+
+
+def derived_defaults(values: Json) -> Json:
+    """Defaults that follow the machine or another knob."""
+    gpu = torch.cuda.is_available()
+    native = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else torch.cpu._is_avx512_bf16_supported()
+    short = 0 < values.get("max_wallclock_seconds", Config.max_wallclock_seconds) <= 600
+    return {
+        "compile": gpu,
+        "compute_dtype": "bfloat16" if native else "float32",
+        "run_id": f"{values.get('recipe', Config.recipe)}_s{values.get('seed', Config.seed)}",
+        "embed_wd": values.get("adam_wd", Config.adam_wd),
+        "checkpoint_every_seconds": 0.0 if short else 300.0,
+    }
+
+
+def parse_knob(spec: Field[Any], text: str) -> Any:
+    kind, text = type(spec.default), text.strip()
+    try:
+        if kind is bool:
+            return {"0": False, "1": True, "false": False, "true": True}[text.lower()]
+        if kind is tuple:
+            return tuple(int(part) for part in text.replace(",", " ").split())
+        return kind(text)
+    except (KeyError, ValueError):
+        forms = {bool: "0 or 1", tuple: "a list such as 2,4,6", int: "a whole number", float: "a number"}
+        raise UserError(f"{spec.name.upper()}={text} must be {forms[kind]}.") from None
+
+
+def check_knob(spec: Field[Any], value: Any) -> None:
+    low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
+    setting = f"{spec.name.upper()}={value}"
+    need(not choices or value in choices, f"{setting} must be one of {', '.join(choices)}.")
+    if type(spec.default) in (int, float):
+        need(value >= low, f"{setting} must be at least {low}.")
+        need(value <= high, f"{setting} must be at most {high}.")
+
+
+def check_model(cfg: Config) -> None:
+    need(cfg.model_dim % cfg.num_heads == 0, f"MODEL_DIM={cfg.model_dim} must divide by NUM_HEADS={cfg.num_heads}.")
+    need(cfg.num_heads % cfg.num_kv_heads == 0, f"NUM_HEADS must divide by NUM_KV_HEADS={cfg.num_kv_heads}.")
+    rotated = cfg.rope_dims or cfg._head_dim
+    need(
+        rotated % 2 == 0 and rotated <= cfg._head_dim,
+        f"ROPE_DIMS ({rotated}) must be even and at most MODEL_DIM / NUM_HEADS = {cfg._head_dim}.",
+    )
+    need(cfg._mlp_dim, f"MLP_MULT={cfg.mlp_mult} leaves the MLP no width; raise it.")
+    need(cfg.bigram_vocab_size != 1, "BIGRAM_VOCAB_SIZE must be 0 or at least 2.")
+    gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled
+    need(not gated or cfg.gate_window <= cfg.model_dim, "GATE_WINDOW must be at most MODEL_DIM.")
+    need(not cfg.num_loops or cfg.loop_start <= cfg.loop_end, "LOOP_START must be at most LOOP_END.")
+    layers = {
+        "WINDOW_ATTN_LAYERS": cfg.window_attn_layers if cfg.window_attn_size else (),
+        "VE_LAYERS": cfg._value_layers,
+        "LOOP_END": (cfg.loop_end,) if cfg.num_loops else (),
+        "PARALLEL_START_LAYER": (cfg.parallel_start_layer,),
+    }
+    for name, indices in layers.items():
+        for i in indices:
+            need(0 <= i < cfg.num_layers, f"{name} names layer {i}, but NUM_LAYERS gives 0 to {cfg.num_layers - 1}.")
+
+
+def check_run(cfg: Config) -> None:
+    need("/" not in cfg.run_id and cfg.run_id not in (".", ".."), "RUN_ID must be a name; the folder is OUT_DIR.")
+    need(cfg.eval_mode != "sliding" or cfg.eval_stride <= cfg.eval_seq_len, "EVAL_STRIDE must be at most EVAL_SEQ_LEN.")
+    lora = cfg.ttt_enabled and cfg.ttt_mode == "lora"
+    need(not lora or cfg.ttt_chunk_size <= cfg.eval_seq_len, "TTT_CHUNK_SIZE must be at most EVAL_SEQ_LEN.")
+    if cfg.start_from:
+        return
+    long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
+    need(long <= cfg.virtual_gpus, f"NUM_GPUS_LONG={long} must be at most VIRTUAL_GPUS={cfg.virtual_gpus}.")
+    unit = cfg.virtual_gpus * math.lcm(*cfg._share_lengths)
+    need(
+        cfg.train_batch_tokens % unit == 0,
+        f"TRAIN_BATCH_TOKENS={cfg.train_batch_tokens} must be a multiple of {unit}, so that each of the "
+        f"VIRTUAL_GPUS={cfg.virtual_gpus} shares holds whole sequences of TRAIN_SEQ_LEN and TRAIN_SEQ_LEN_LONG.",
+    )
+    need(
+        cfg._loop_seconds > 0, f"GPTQ_RESERVE_MS={cfg.gptq_reserve_ms} leaves none of MAX_WALLCLOCK_SECONDS; lower it."
+    )
+    need(cfg.val_loss_every or not cfg.target_val_bpb, "TARGET_VAL_BPB needs VAL_LOSS_EVERY above 0.")
+
+
+def misspelt_knobs(env: Mapping[str, str]) -> Iterator[str]:
+    names = [spec.name.upper() for spec in fields(Config)]
+    for name in sorted(set(env) - set(names)):
+        if "_" in name or name.isupper():
+            for match in difflib.get_close_matches(name.upper(), names, n=1, cutoff=0.87):
+                yield f"{name} is not a knob and is ignored. Did you mean {match}?"
+
+
+# ---- Runtime ---------------------------------------------------------------------------------------------------------
+# One process and many run the same code: with one, each collective is a copy or nothing.
+
+Wait = Callable[[], object]  # Call it before reading the result of a collective.
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, env: Mapping[str, str], timeout: float) -> World:
+        local, size = int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1))
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        need(not gpus or local < gpus, f"this machine has {gpus} GPUs; launch with --nproc_per_node={gpus}.")
+        device = torch.device("cuda", local) if gpus else torch.device("cpu")
+        if gpus:
+            torch.cuda.set_device(device)
+            torch.set_float32_matmul_precision("high")
+        if size == 1:
+            return cls(device)
+        wait = timedelta(seconds=timeout)
+        dist.init_process_group("nccl" if gpus else "gloo", timeout=wait, device_id=device if gpus else None)
+        return cls(device, dist.get_rank(), size)
+
+    def sum(self, tensor: Tensor) -> Wait:
+        return self._start("all_reduce", tensor)
+
+    def scatter_sum(self, part: Tensor, whole: Tensor) -> Wait:
+        """Sum `whole` over the ranks and leave this rank's slice of it in `part`."""
+        if self.size == 1:
+            part.copy_(whole)
+        newer = hasattr(dist, "reduce_scatter_single")
+        return self._start("reduce_scatter_single" if newer else "reduce_scatter_tensor", part, whole)
+
+    def gather(self, whole: Tensor, part: Tensor) -> Wait:
+        if self.size == 1:
+            whole.copy_(part)
+        newer = hasattr(dist, "all_gather_single")
+        return self._start("all_gather_single" if newer else "all_gather_into_tensor", whole, part)
+
+    def _start(self, name: str, *tensors: Tensor) -> Wait:
+        return getattr(dist, name)(*tensors, async_op=True).wait if self.size > 1 else lambda: None
+
+    def gather_numbers(self, *numbers: float) -> np.ndarray:
+        """Every rank's numbers, [ranks, numbers]. It is also a barrier."""
+        if self.size == 1:
+            return np.array([numbers], float)
+        part = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+        whole = part.new_empty(self.size * len(numbers))
+        self.gather(whole, part)()
+        return np.array(whole.tolist()).reshape(self.size, -1)
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_leader(self, work: Callable[[], Any]) -> Any:
+        """Do `work` on rank 0, the only one with the run's files. Every rank gets its value or its UserError."""
+        box = [None]
+        try:
+            box = [work() if self.rank == 0 else None]
+        except UserError as error:
+            box = [error]  # type: ignore[list-item]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        if isinstance(box[0], UserError):
+            raise box[0]
+        return box[0]
+
+    def now(self) -> float:
+        """The time, once the device has done all that was queued."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def stamp(self) -> Any:
+        """Mark a moment in the device's queue without waiting for it; see `seconds_between`."""
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def seconds_between(first: Any, second: Any) -> float:
+    return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
+
+
+class Log:
+    """The console, the log file and metrics.jsonl. A write that fails never ends a run."""
+
+    def __init__(self, silent: bool = False) -> None:
+        self.silent = silent
+        self.files: dict[str, Path] = {}
+        self.unwritten = {"log": "", "metrics": ""}
+        self.started: dict[str, tuple[float, float]] = {}
+        self.drawn = 0.0
+
+    def __call__(self, line: str, console: bool = True) -> None:
+        if self.silent:
+            return
+        self.unwritten["log"] += line + "\n"
+        if console:
+            self._draw("")
+            with suppress(OSError):
+                print(line, flush=True)
+        self.flush()
+
+    def attach(self, folder: Path, heading: str) -> None:
+        """Start writing to the run's files; lines logged so far follow the heading."""
+        self.files = {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
+        self.unwritten["log"] = heading + self.unwritten["log"]
+        for kind, path in self.files.items():
+            if path.exists() and path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
+                self.unwritten[kind] = "\n" + self.unwritten[kind]
+
+    def flush(self) -> None:
+        for kind, path in self.files.items():
+            if self.unwritten[kind]:
+                with suppress(OSError):  # On a full disk the text waits for the next flush.
+                    with path.open("a", encoding="utf-8", errors="replace") as file:
+                        file.write(self.unwritten[kind])
+                    self.unwritten[kind] = ""
+
+    def warn(self, text: str) -> None:
+        self(f"WARNING: {text}")
+
+    def metric(self, event: str, **values: object) -> None:
+        if self.files:
+            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"
+            if len(self.unwritten["metrics"]) > 4096:
+                self.flush()
+
+    def progress(self, label: str, done: float) -> None:
+        """On a terminal, show the share of a phase that is done and the time left."""
+        now = time.perf_counter()
+        if label not in self.started or done < self.started[label][1]:
+            self.started = {label: (now, done)}
+        since, before = self.started[label]
+        if not self.silent and now - self.drawn > 0.2 and done > before:
+            self._draw(f"{label} {done:.0%}, {(now - since) * (1 - done) / (done - before):.0f} s left")
+            self.drawn = now
+
+    def _draw(self, text: str) -> None:
+        if (text or self.drawn) and sys.stderr.isatty():
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        if not self.silent:
+            self._draw(f"{phase} ...")
+            self.drawn = start
+        yield
+        self(f"off_clock:{phase} seconds:{time.perf_counter() - start:.1f}")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What nearly every stage needs."""
+
+    cfg: Config
+    world: World
+    log: Log
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"this run needs {name} ({error}). Run: pip install {name}") from None
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Leave the old file or the new one, whenever the process dies or the disk fills."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into a message that names the file."""
+    need(path.is_file(), f"{path} is not a file; it should be {what}.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        cause = f"{type(error).__name__}: {error}".splitlines()[0][:120]
+        raise UserError(f"{path} is damaged or is not {what} ({cause}). Get a good copy.") from None
+
+
+def check_version(path: Path, version: int, newest: int) -> None:
+    need(1 <= version <= newest, f"{path} has format version {version}; use the newer train_gpt.py that reads it.")
+
+
+def digest(value: Any) -> str:
+    """A checksum of nested dicts, lists, tensors and plain values."""
+    if isinstance(value, Tensor):
+        value = (value.shape, value.dtype, zlib.crc32(value.detach().reshape(-1).view(torch.uint8).numpy().data))
+        value = (*value[0], str(value[1]), value[2])
+    elif isinstance(value, (dict, list, tuple)):
+        value = [digest(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def host_copy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: host_copy(item) for key, item in value.items()}
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+STATE_VERSION = 1  # Of weights.pt and checkpoints.
+
+
+def save_state(path: Path, kind: str, state: Json) -> None:
+    buffer = io.BytesIO()
+    torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_state(path: Path, kind: str) -> Json:
+    with reading(path, f"a {kind} file"):
+        state = torch.load(path, map_location="cpu", weights_only=True)  # Runs no pickled code.
+        need(state.pop("format") == kind, f"{path} is not a {kind} file.")
+        check_version(path, state.pop("version"), STATE_VERSION)
+        need(state.pop("checksum") == digest(state), f"{path} is damaged: its checksum is wrong. Get a good copy.")
+    return state
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+# Most false records were miscounted bytes, so the count comes from the tokenizer's own definition or from the data
+# set's build, and never from a table taken on trust.
+
+SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
+MANIFEST_VERSION = 1
+CASE_MARKERS = "\ue001\ue002\ue003\ue004"  # CaseOps ids 4 to 7: title, all capitals, capital next, escape.
+REFETCH = "Get the data with `golf data fetch` or `golf data build`."
+SCYLLA, SP1024 = "fineweb10B_scylla", "fineweb10B_sp1024"
+CASEOPS = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+RECIPE_DATA = {"window": (SCYLLA, SP1024), "baseline": (SP1024,), "frontier": (CASEOPS,), "cpu": ("python_docs",)}
+
+
+def shard_length(path: Path) -> int:
+    """The number of tokens in a shard, once its header and its size agree."""
+    need(path.is_file(), f"{path} is missing. {REFETCH}")
+    with path.open("rb") as file:
+        magic, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
+    size, expected = path.stat().st_size, SHARD_HEADER_BYTES + 2 * count
+    need(size, f"{path} is empty. {REFETCH}")
+    need((magic, version) == (SHARD_MAGIC, SHARD_VERSION), f"{path} does not have a shard's header. {REFETCH}")
+    need(size == expected, f"{path} is cut or damaged: {size} bytes, where its header says {expected}. {REFETCH}")
+    need(count > 0, f"{path} holds no tokens. {REFETCH}")
+    return count
+
+
+def read_shard(path: Path, sha256: str | None = None) -> np.ndarray:
+    shard_length(path)
+    raw = path.read_bytes()
+    need(not sha256 or hashlib.sha256(raw).hexdigest() == sha256, f"{path} differs from its manifest. {REFETCH}")
+    return np.frombuffer(raw, "<u2", offset=SHARD_HEADER_BYTES)
+
+
+def sample_shard(path: Path, length: int) -> np.ndarray:
+    """Ids from the start, the middle and the end: enough to catch a wrong tokenizer without reading a slow disk."""
+    offsets = [SHARD_HEADER_BYTES + 2 * max(0, at - 2048) for at in (0, length // 2, length)]
+    return np.concatenate([np.fromfile(path, "<u2", min(2048, length), offset=offset) for offset in offsets])
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    sha256: str
+    base_bytes: np.ndarray  # By id: the bytes of text that the token spells, a leading space aside.
+    leading_space: np.ndarray  # By id: whether it has that space.
+    is_boundary: np.ndarray  # By id: whether it cancels the next token's.
+    bos_id: int = -1
+    space_id: int = -1
+    caseops: bool = False
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.base_bytes)
+
+    def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
+        """The bytes of each token but the first, which is never predicted."""
+        return self.base_bytes[tokens[1:]] + (self.leading_space[tokens[1:]] & ~self.is_boundary[tokens[:-1]])
+
+    def with_marker(self) -> Tokenizer:
+        """Add the zero-byte document marker that some TokenMonster data sets put just past the vocabulary."""
+        tables = [np.pad(table, (0, 1)) for table in (self.base_bytes, self.leading_space, self.is_boundary)]
+        return Tokenizer(self.name, self.sha256, tables[0], tables[1], tables[2], self.vocab_size)
+
+
+def read_tokenmonster(path: Path) -> tuple[int, list[bytes]]:
+    """The capcode level of a .vocab file and its pieces by id."""
+    with reading(path, "a TokenMonster .vocab (for SentencePiece, give the .model)"):
+        raw = path.read_bytes()
+
+        def u24(at: int) -> int:
+            return raw[at] | raw[at + 1] << 8 | raw[at + 2] << 16
+
+        if raw[0] > 2 or raw[1] > 1 or u24(14) > 2**16:
+            raise ValueError("unknown capcode, charset or size")
+        pieces, at = [b""] * u24(14), 24
+        for _ in range(u24(17)):
+            end = at + 1 + raw[at]
+            pieces[u24(end + 8)] = raw[at + 1 : end]  # Where an id has two entries, the later one counts.
+            at = end + 15
+        retired, at = u24(at + 256), at + 259
+        for _ in range(retired):
+            at += raw[at] + 8
+        if at != len(raw):
+            raise ValueError("wrong length")
+    return raw[0], pieces
+
+
+def tokenmonster_row(piece: bytes, capcode: int) -> tuple[int, bool, bool]:
+    """Markers are not text, and the delete marker also removes a space, which can be in the next token."""
+    if not capcode:
+        return len(piece), False, False
+    delete, letters = (b"D", piece.translate(None, b"CW")) if capcode == 2 else (b"\x7f", piece)
+    space, boundary = letters[:1] in (b"", b" "), letters.endswith(delete)
+    return len(letters) - 2 * letters.count(delete) + boundary - space, space, boundary
+
+
+def sentencepiece_row(model: Any, token: int, caseops: bool) -> tuple[int, bool, bool]:
+    if model.is_control(token) or model.is_unknown(token) or model.is_unused(token) or (caseops and 4 <= token <= 7):
+        return 0, False, model.is_control(token)
+    if model.is_byte(token):
+        return 1, False, False
+    piece = model.id_to_piece(token).replace("\u2581", " ")
+    return len(piece.encode()) - piece.startswith(" "), piece.startswith(" "), False
+
+
+def load_tokenizer(path: Path) -> Tokenizer:
+    special: Json = {}
+    if path.suffix == ".vocab":
+        capcode, pieces = read_tokenmonster(path)
+        rows = [tokenmonster_row(piece, capcode) for piece in pieces]
+    else:
+        with reading(path, "a SentencePiece .model (TOKENIZER_PATH)"):
+            model = library("sentencepiece").SentencePieceProcessor(model_file=str(path))
+            caseops = [model.piece_to_id(marker) for marker in CASE_MARKERS] == [4, 5, 6, 7]
+            rows = [sentencepiece_row(model, token, caseops) for token in range(model.vocab_size())]
+        special = {"bos_id": model.bos_id(), "space_id": model.piece_to_id("\u2581"), "caseops": caseops}
+        need(
+            not model.is_unknown(special["space_id"]),
+            f"{path} has no piece for a lone space, so it would count one as three bytes. Use another tokenizer.",
+        )
+    table = np.array(rows, np.int16).T
+    sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, **special)
+
+
+def meta_bytes(path: Path, tokens: np.ndarray) -> int:
+    """The bytes that a .meta.npz table claims for these targets."""
+    with reading(path, "a .meta.npz byte table (TOKENIZER_META_PATH)"), np.load(path) as meta:
+        tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
+        base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
+        return int(Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
+
+
+def fuse_case_tokens(tokens: np.ndarray, space_id: int, sizes: np.ndarray | None = None) -> tuple[np.ndarray, Any]:
+    """Make one token of a space and the case marker after it. It takes ids 8 to 10, control bytes that text lacks."""
+    spaces = np.flatnonzero(tokens[:-1] == space_id)
+    spaces = spaces[(tokens[spaces + 1] >= 4) & (tokens[spaces + 1] <= 6)]
+    at = spaces - np.arange(len(spaces))
+    fused = np.delete(tokens, spaces)
+    fused[at] += 4
+    if sizes is None:
+        return fused, None
+    fused_sizes = np.delete(sizes, spaces)
+    fused_sizes[at] += sizes[spaces]
+    return fused, fused_sizes
+
+
+def find_data(cfg: Config) -> Path:
+    """DATA_PATH, or the recipe's data in data/datasets here or above, so that a record runs from its own folder."""
+    if cfg.data_path:
+        return Path(cfg.data_path)
+    names = RECIPE_DATA[cfg.recipe]
+    if cfg.recipe == "window" and (cfg.vocab_size == 998 or cfg.tokenizer_path.endswith(".vocab")):
+        names = (SCYLLA,)
+    elif cfg.recipe == "window" and (cfg.vocab_size == 1024 or cfg.tokenizer_path):
+        names = (SP1024,)
+    folders = [root / "data/datasets" / name for root in (Path(), *Path.cwd().parents) for name in names]
+    return next((folder for folder in folders if folder.is_dir()), Path("data/datasets") / names[-1])
+
+
+def find_tokenizer(cfg: Config, folder: Path, manifest: Json) -> Path:
+    if cfg.tokenizer_path:
+        return Path(cfg.tokenizer_path)
+    hosted = folder.name.removeprefix("fineweb10B_sp").partition("_")
+    name = manifest["tokenizer"]["file"] if manifest else f"fineweb_{hosted[0]}_bpe{hosted[1]}{hosted[2]}.model"
+    places = [folder / name, folder.absolute().parent.parent / "tokenizers" / name]
+    places += [] if manifest else [*folder.glob("*.model"), *folder.glob("*.vocab")]
+    found = [place for place in places if place.is_file()]
+    need(found, f"found no tokenizer for {folder}. Set TOKENIZER_PATH.")
+    return found[0]
+
+
+def read_manifest(folder: Path, lengths: dict[Path, int]) -> Json:
+    """The data set's manifest, checked against its shards; empty for the challenge's plain shards."""
+    path = folder / "manifest.json"
+    if not path.exists():
+        return {}
+    with reading(path, "a data set's manifest"):
+        manifest = json.loads(path.read_bytes())
+        if manifest.get("format") != "golf-dataset":
+            return {}
+        check_version(path, manifest["version"], MANIFEST_VERSION)
+        listed = {folder / name: shard["tokens"] for name, shard in manifest["shards"].items()}
+        for shard, _ in sorted(listed.items() ^ lengths.items()):
+            raise UserError(f"{shard} is missing, or is not what {path} lists. {REFETCH}")
+        train, val = (manifest["splits"][split].get("documents") or (0, 0) for split in ("train", "val"))
+        need(max(train[0], val[0]) >= min(train[1], val[1]), f"{path}: validation documents are in the training set.")
+        need(manifest["tokenizer"]["file"] and manifest["tokenizer"]["sha256"], f"{path} names no tokenizer.")
+    return manifest
+
+
+class Dataset:
+    """A folder of shards with its tokenizer. Opening it makes every check that is quick."""
+
+    def __init__(self, cfg: Config, log: Log) -> None:
+        self.folder = folder = find_data(cfg)
+        need(folder.is_dir(), f"there is no data at {folder}. {REFETCH} Or set DATA_PATH.")
+        need(not (folder / "INCOMPLETE").exists(), f"{folder} is unfinished. Run the command that makes it again.")
+        self.train, sidecars = (sorted(folder.glob(f"fineweb_{kind}_*.bin")) for kind in ("train", "val_bytes"))
+        val = sorted(set(folder.glob("fineweb_val_*.bin")) - set(sidecars))
+        need(val, f"{folder} has no fineweb_val_*.bin. {REFETCH}")
+        self.lengths = {path: shard_length(path) for path in (*self.train, *val, *sidecars)}
+        self.manifest = read_manifest(folder, self.lengths)
+        self.tokenizer_path = find_tokenizer(cfg, folder, self.manifest)
+        self.tokenizer = self._open_tokenizer(cfg, first_token=sample_shard(val[0], 1)[0])
+        self.fuses = cfg.fuse_case_tokens and self.tokenizer.caseops
+        for path in self.train:
+            self._check_ids(path, sample_shard(path, self.lengths[path]))
+        self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
+        self.val_bytes = self._count_bytes(sidecars, log)
+        self._report_meta(cfg, log)
+        self.val = self._fuse(self.val)
+
+    def _open_tokenizer(self, cfg: Config, first_token: int) -> Tokenizer:
+        path = self.tokenizer_path
+        tokenizer = load_tokenizer(path)
+        if path.suffix == ".vocab" and first_token == tokenizer.vocab_size:
+            tokenizer = tokenizer.with_marker()
+        size, built_with = tokenizer.vocab_size, self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
+        need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
+        need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
+        by_document = cfg.doc_mask or (cfg.ttt_enabled and cfg.ttt_mode == "lora")
+        need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
+        return tokenizer
+
+    def _count_bytes(self, sidecars: list[Path], log: Log) -> int:
+        total = spelt = int(self.tokenizer.target_bytes(self.val).sum())
+        source = self.manifest.get("splits", {}).get("val", {}).get("source_bytes")
+        need(sidecars or not self.tokenizer.caseops, f"{self.folder} is not CaseOps data: it has no byte sidecar.")
+        if sidecars:
+            sizes = np.concatenate([self._read(path) for path in sidecars])
+            need(len(sizes) == len(self.val), f"{sidecars[0]} does not match the validation shards. {REFETCH}")
+            total = int(sizes[1:].sum())
+            if not source and total > 1.01 * spelt:
+                log.warn(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
+        need(total > 0, f"the validation shards of {self.folder} hold no text to score.")
+        if source:
+            log(f"val_bytes:{total} source_bytes:{source}")
+            need(total <= 1.001 * source, f"{self.folder} counts {total} validation bytes in {source} bytes of text.")
+        return total
+
+    def _report_meta(self, cfg: Config, log: Log) -> None:
+        path = Path(cfg.tokenizer_meta_path or self.tokenizer_path.with_suffix(".meta.npz"))
+        if cfg.tokenizer_meta_path or path.exists():
+            claimed = meta_bytes(path, self.val)
+            error = claimed / self.val_bytes - 1
+            if abs(claimed - self.val_bytes) <= 1:
+                log(f"{path} agrees with the tokenizer")
+            else:
+                verb = "overcounts" if error > 0 else "undercounts"
+                log.warn(f"{path} {verb} bytes by {error:+.2%} ({claimed} for {self.val_bytes}) and is not used.")
+
+    def _read(self, path: Path) -> np.ndarray:
+        return read_shard(path, self.manifest.get("shards", {}).get(path.name, {}).get("sha256"))
+
+    def _check_ids(self, path: Path, tokens: np.ndarray) -> np.ndarray:
+        top, size = tokens.max(), self.tokenizer.vocab_size
+        need(
+            top < size,
+            f"{path} holds token id {top}, but {self.tokenizer_path} has {size} ids. Do they belong together?",
+        )
+        return tokens
+
+    def _fuse(self, tokens: np.ndarray) -> np.ndarray:
+        return fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.fuses else tokens
+
+    def training_tokens(self, path: Path) -> np.ndarray:
+        return self._fuse(self._check_ids(path, self._read(path)))
+
+    def describe(self) -> Json:
+        shards = [(path.name, length) for path, length in self.lengths.items()]
+        return {
+            "name": self.folder.absolute().name,
+            "tokenizer": self.tokenizer.name,
+            "tokenizer_sha256": self.tokenizer.sha256,
+            "train_shards": len(self.train),
+            "val_tokens": len(self.val) - 1,
+            "val_bytes": self.val_bytes,
+            "fingerprint": digest([self.tokenizer.sha256, shards, zlib.crc32(self.val.data)])[:16],
+        }
+
+
+Cursor = tuple[int, int]  # Groups of shards finished, and blocks taken from the current one.
+
+
+class Loader:
+    """An endless shuffled stream of blocks, the same on every rank, in which none repeats before all were used.
+
+    Shards often sit on a network disk, so it reads a few whole ones at a time, a group ahead, and shuffles within them.
+    """
+
+    def __init__(self, cfg: Config, data: Dataset) -> None:
+        self.cfg, self.data = cfg, data
+        # A block cuts evenly into sequences of either length, so both draw on one stream.
+        self.block = cfg.train_seq_len if cfg.start_from else math.lcm(*cfg._share_lengths)
+        self.groups_per_epoch = -(-len(data.train) // cfg.shuffle_shards)
+        self.too_short = f"{data.folder} has no fineweb_train_*.bin of more than {self.block} tokens. {REFETCH}"
+        need(any(data.lengths[path] > self.block for path in data.train), self.too_short)
+        self.reader = ThreadPoolExecutor(1)
+        self.groups: dict[int, Future[tuple[list[np.ndarray], np.ndarray]]] = {}
+
+    def _read_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The group's shards, and its blocks in their order as (shard, start)."""
+        epoch, index = divmod(group, self.groups_per_epoch)
+        order = np.random.default_rng([self.cfg.seed, 0, epoch]).permutation(len(self.data.train))
+        shards = [self.data.training_tokens(self.data.train[i]) for i in order[index :: self.groups_per_epoch]]
+        starts = [np.arange(0, len(shard) - self.block, self.block) for shard in shards]
+        blocks = np.concatenate([np.stack([np.full_like(start, i), start], 1) for i, start in enumerate(starts)])
+        return shards, blocks[np.random.default_rng([self.cfg.seed, 1, group]).permutation(len(blocks))]
+
+    def take(self, cursor: Cursor, count: int) -> tuple[np.ndarray, Cursor]:
+        """The next blocks, [count, block + 1], and the cursor after them."""
+        (group, offset), empty = cursor, 0
+        taken: list[np.ndarray] = []
+        while True:
+            wanted = (group, group + 1)
+            self.groups = {g: self.groups.get(g) or self.reader.submit(self._read_group, g) for g in wanted}
+            shards, blocks = self.groups[group].result()
+            chosen = blocks[offset : offset + count - len(taken)]
+            taken += [shards[i][start : start + self.block + 1] for i, start in chosen]
+            if len(taken) == count:
+                return np.stack(taken), (group, offset + len(chosen))
+            group, offset, empty = group + 1, 0, 0 if len(blocks) else empty + 1
+            need(empty < 2 * self.groups_per_epoch, self.too_short)
+
+
+class Batch(NamedTuple):
+    inputs: Tensor  # [B, T]
+    targets: Tensor  # [B, T]; -1 where nothing is scored.
+    bounds: Tensor | None  # Under DOC_MASK, see `document_bounds`.
+
+
+def document_bounds(tokens: Tensor, bos_id: int) -> Tensor:
+    """Where each document starts in the flattened batch, then its end: FlashAttention's cu_seqlens.
+
+    The end is repeated up to a multiple of 64 entries, so that even a kernel that cannot be traced with a symbolic
+    length leads to few graphs.
+    """
+    starts = tokens == bos_id
+    starts[:, 0] = True
+    bounds = starts.flatten().nonzero()[:, 0]
+    return F.pad(bounds, (0, 64 - len(bounds) % 64), value=tokens.numel()).int()
+
+
+def make_batch(inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device) -> Batch:
+    """`bos_id` asks for document bounds. They are found on the host, where that costs no device sync."""
+
+    def send(tensor: Tensor) -> Tensor:
+        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+    tokens, bounds = torch.from_numpy(inputs.astype(np.int64)), None
+    if bos_id is not None:
+        bounds = send(document_bounds(tokens, bos_id))
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)
+    return Batch(send(tokens), send(torch.from_numpy(targets.astype(np.int64))), bounds)
+
+
+def cut_sequences(blocks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    return blocks[:, :-1].reshape(-1, length), blocks[:, 1:].reshape(-1, length)
+
+
+def layer_route(cfg: Config, looped: bool) -> list[int]:
+    """The layers in the order that a token passes through them."""
+    layers, end = list(range(cfg.num_layers)), cfg.loop_end + 1
+    return layers[:end] + layers[cfg.loop_start : end] * (cfg.num_loops * looped) + layers[end:]
+
+
+def layer_window(cfg: Config, layer: int) -> int:
+    return cfg.window_attn_size if layer in cfg.window_attn_layers else 0
+
+
+def sequence_flops(cfg: Config, length: int, looped: bool = True) -> float:
+    """Matrix FLOPs of a forward and backward pass over one sequence, without document masks."""
+    route, width = layer_route(cfg, looped), cfg.model_dim
+    weights = 2 * width * (width + cfg.num_kv_heads * cfg._head_dim + cfg._mlp_dim)
+    reaches = [min(layer_window(cfg, layer) or length, length) for layer in route]
+    keys = sum(reach * (1 - reach / (2 * length)) for reach in reaches)
+    return 6 * length * (len(route) * weights + cfg.vocab_size * width + 2 * width * keys)
+
+
+def deal_sequences(cfg: Config, ranks: int) -> list[list[tuple[int, int]]]:
+    """For each rank, its sequences of a step as (length, offset in the step's tokens)."""
+    share = cfg.train_batch_tokens // cfg.virtual_gpus
+    sequences = [(n, at) for i, n in enumerate(cfg._share_lengths) for at in range(i * share, (i + 1) * share, n)]
+    hands: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+    costs, loads = {n: sequence_flops(cfg, n) for n in cfg._share_lengths}, np.zeros(ranks)
+    for length, at in sorted(sequences, key=lambda sequence: -sequence[0]):
+        place = at - at % share if ranks <= cfg.virtual_gpus else at
+        rank = int(loads.argmin()) if cfg.mix_layout == "balanced" else place * ranks // cfg.train_batch_tokens
+        hands[rank].append((length, at))
+        loads[rank] += costs[length]
+    return hands
+
+
+def plan_microbatches(cfg: Config, rank: int, ranks: int) -> list[np.ndarray]:
+    """A rank's forward passes, each as the positions [B, T] of its tokens in the step."""
+    hand, plan = deal_sequences(cfg, ranks)[rank], []
+    for length in sorted({length for length, _ in hand}):
+        offsets = np.array([at for n, at in hand if n == length])
+        passes = -(-len(offsets) // max(1, cfg.micro_batch_tokens // length))
+        plan += [part[:, None] + np.arange(length) for part in np.array_split(offsets, passes)]
+    return plan
+
+
+def fitting_microbatch(cfg: Config, device: torch.device) -> int:
+    """Tokens whose activations fill 70% of a GPU, by an estimate that the rehearsal then puts to the test."""
+    if device.type != "cuda":
+        return 4096  # Larger ones fall out of a CPU's cache.
+    passes, block = len(layer_route(cfg, True)), 16 * cfg.model_dim + 2 * cfg._mlp_dim
+    block *= 1 if cfg.compile else 3
+    values = (2 * passes * cfg.model_dim + 2 * block if cfg.recompute else passes * block) + 3 * cfg.vocab_size
+    token_bytes = values * getattr(torch, cfg.compute_dtype).itemsize
+    return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
+
+
+# ---- Attention -------------------------------------------------------------------------------------------------------
+# attend(q [B, T, H, E], k, v [B, T, G, E], window, bounds) -> [B, T, H, E]. Query i sees the keys up to i, back to
+# i - window unless that is 0, and, given `document_bounds`, only those of its own document.
+
+Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
+FA3_WHEEL = "https://download.pytorch.org/whl/cu128/flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl"
+
+
+def document_ids(bounds: Tensor, like: Tensor) -> Tensor:
+    positions = torch.arange(like.size(0) * like.size(1), device=like.device, dtype=bounds.dtype)
+    return torch.bucketize(positions, bounds, right=True).view(like.shape[:2])
+
+
+def attend_masked(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tensor | None) -> Tensor:
+    """The contract as a mask, for queries that stand at the last positions of the keys."""
+    positions = torch.arange(k.size(1), device=q.device)
+    distance = positions[-q.size(1) :, None] - positions
+    mask = (distance >= 0) & (distance <= (window or k.size(1)))
+    if documents is not None:
+        mask = mask & (documents[:, None, -q.size(1) :, None] == documents[:, None, None, :])
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True).transpose(1, 2)
+
+
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+    """The reference. It costs length x length."""
+    return attend_masked(q, k, v, window, None if bounds is None else document_ids(bounds, q))
+
+
+def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+    """Runs anywhere and costs length x window: each chunk of queries meets only the keys in its reach."""
+    if bounds is None and not 0 < window < q.size(1) - 1:
+        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+    size = 64 if 0 < window < 256 else 256
+    documents = None if bounds is None else document_ids(bounds, q)
+    # Split and join, since the gradient of each slice would be as long as the whole sequence.
+    keys, values, outputs = k.split(size, 1), v.split(size, 1), []
+    for i, queries in enumerate(q.split(size, 1)):
+        first = max(0, i * size - window) // size if window else 0
+        near = None if documents is None else documents[:, first * size : (i + 1) * size]
+        k, v = torch.cat(keys[first : i + 1], 1), torch.cat(values[first : i + 1], 1)
+        outputs.append(attend_masked(queries, k, v, window, near))
+    return torch.cat(outputs, 1)
+
+
+def attend_torch(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+    """The FlashAttention kernel inside torch. The public calls have no window before torch 2.11."""
+    shape, length = q.shape, q.size(1)
+    if bounds is not None:
+        q, k, v = (x.flatten(0, 1) for x in (q, k, v))
+    reach = {"window_size_left": window, "window_size_right": 0} if window else {}
+    kernel = torch.ops.aten._flash_attention_forward
+    return kernel(q, k, v, bounds, bounds, length, length, 0.0, True, False, **reach)[0].view(shape)
+
+
+def flash_backend(module: Any) -> Attend:
+    """FlashAttention 2 or 3. Their optional arguments differ in order, so those go by keyword."""
+    dense, packed = module.flash_attn_func, module.flash_attn_varlen_func
+
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+        reach, length = (window, 0) if window else (-1, -1), q.size(1)
+        if bounds is None:
+            out = dense(q, k, v, causal=True, window_size=reach)
+        else:
+            flat = [x.flatten(0, 1) for x in (q, k, v)]
+            out = packed(*flat, bounds, bounds, length, length, causal=True, window_size=reach)
+        return (out[0] if isinstance(out, tuple) else out).view(q.shape)  # Older builds of 3 return a pair.
+
+    return attend
+
+
+BACKENDS: dict[str, Callable[[], Attend]] = {  # Fastest first.
+    "fa3": lambda: flash_backend(importlib.import_module("flash_attn_interface")),
+    "fa2": lambda: flash_backend(importlib.import_module("flash_attn")),
+    "torch": lambda: attend_torch,
+    "chunked": lambda: attend_chunked,
+}
+
+
+def mismatch(candidate: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
+    """The largest relative error in a kernel's output and gradients, against a reference in float32."""
+    results = []
+    for function, dtype in ((candidate, inputs[0].dtype), (reference, torch.float32)):
+        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
+        out = function(*leaves)
+        direction = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
+        results.append([out.detach(), *torch.autograd.grad((out * direction).sum(), leaves)])
+    errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in zip(*results)])
+    return errors.nan_to_num(math.inf).max().item()
+
+
+def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
+    """Why a back end cannot serve this model here, or "" if it can. An import proves little, so this calls it."""
+    generator, dtype = torch.Generator().manual_seed(0), getattr(torch, cfg.compute_dtype)
+    shapes = [(2, 160, heads, cfg._head_dim) for heads in (cfg.num_heads, cfg.num_kv_heads, cfg.num_kv_heads)]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+    bounds = document_bounds(torch.arange(320, device=device).view(2, 160) % 50, 7)
+    try:
+        attend = BACKENDS[name]()
+        if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
+            attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
+        for window, marks in itertools.product((0, 3), (None, bounds) if cfg.doc_mask else (None,)):
+            ours, dense = (functools.partial(f, window=window, bounds=marks) for f in (attend, attend_dense))
+            if (error := mismatch(ours, dense, inputs)) > 0.03:
+                return f"it is {error:.0%} off the reference"
+    except Exception as error:
+        return f"{type(error).__name__}: {error}".splitlines()[0][:100]
+    return ""
+
+
+def choose_backend(job: Job) -> str:
+    """ATTENTION, or the fastest back end that passes the probe on every rank."""
+    cfg, world, faults = job.cfg, job.world, []
+    for name in BACKENDS if cfg.attention == "auto" else [cfg.attention]:
+        fault = max(world.gather_objects(probe_backend(name, cfg, world.device)))
+        if not fault:
+            break
+        faults.append(f"{name}: {fault}")
+    need(not fault, f"ATTENTION={cfg.attention} does not work here ({faults and faults[-1]}). Choose another.")
+    on_gpu = world.device.type == "cuda"
+    job.log(f"attention:{name}" + "".join(f" (not {fault})" for fault in faults if on_gpu))
+    if on_gpu and name != "fa3" and torch.cuda.get_device_capability(world.device)[0] == 9:
+        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. Run: pip install {FA3_WHEEL}")
+    return name
+
+
+# ---- Model -----------------------------------------------------------------------------------------------------------
+# Every recipe is a setting of this one forward pass. Weights are float32 and are cast where they are used.
+
+INT6_LEVELS, INT8_LEVELS = 31, 127
+STREAM_PIECE = 16  # Length of a piece of stream evaluation over EVAL_SEQ_LEN; the rotary table must reach that far.
+
+
+def norm(x: Tensor) -> Tensor:
+    return F.rms_norm(x, x.shape[-1:], eps=1e-7)  # It takes its statistics in float32.
+
+
+def row_steps(weight: Tensor, levels: float) -> Tensor:
+    """The grid of the int6 export and of late QAT: one step a row, which bfloat16 can store."""
+    return (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30).bfloat16().float()
+
+
+class Linear(nn.Module):
+    def __init__(self, d_in: int, d_out: int) -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(d_out, d_in))
+        self.qat_mix: Tensor | None = None  # A tensor, so that switching it on mid-run needs no new graph.
+
+    def cast(self, dtype: torch.dtype) -> Tensor:
+        if self.qat_mix is None:
+            return self.weight.to(dtype)
+        exact = self.weight.detach()
+        steps = row_steps(exact, INT6_LEVELS)
+        return (self.weight + self.qat_mix * ((exact / steps).round() * steps - exact)).to(dtype)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return F.linear(x, self.cast(x.dtype))
+
+
+def filled(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
+
+
+class Context(NamedTuple):
+    """What all blocks of a forward pass share."""
+
+    x0: Tensor  # [B, T, D], the input of the first block.
+    values: Tensor | None  # [B, T, G * E], the value embedding.
+    rotation: Tensor  # [2, T, 1, rotated / 2], cosines and sines.
+    bounds: Tensor | None
+    lookback: int  # A window for every layer; 0 for none.
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation.unbind()
+    a, b, rest = x.split([cos.size(-1), cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
+    return torch.cat([(a * cos + b * sin).to(x.dtype), (b * cos - a * sin).to(x.dtype), rest], -1)
+
+
+def remove_own_value(y: Tensor, v: Tensor) -> Tensor:
+    """XSA: take from each head's output its part along the value of the same position."""
+    grouped, along = y.unflatten(2, (v.size(2), -1)), norm(v)[:, :, :, None]
+    return (grouped - (grouped * along).mean(-1, keepdim=True) * along).flatten(2, 3)
+
+
+class Attention(nn.Module):
+    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
+        super().__init__()
+        width, kv_width = cfg.model_dim, cfg.num_kv_heads * cfg._head_dim
+        self.q, self.k, self.v = Linear(width, width), Linear(width, kv_width), Linear(width, kv_width)
+        self.out = Linear(width, width)
+        self.q_gain = filled(cfg.qk_gain_init, cfg.num_heads, 1)
+        self.value_scale = filled(1, 1) if layer in cfg._value_layers else None
+        self.gate = filled(0, cfg.num_heads, cfg.gate_window) if cfg.sparse_attn_gate_enabled else None
+        self.attend, self.window, self.xsa = attend, layer_window(cfg, layer), layer >= cfg.num_layers - cfg.xsa_last_n
+        self.head_dim, self.gate_scale = cfg._head_dim, cfg.sparse_attn_gate_scale
+
+    def forward(self, x: Tensor, context: Context) -> Tensor:
+        q, k, v = self.q(x), self.k(x), self.v(x)
+        if self.value_scale is not None:
+            v = v + self.value_scale.to(x.dtype) * context.values
+        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))
+        q, k = rotate(norm(q), context.rotation) * self.q_gain.to(x.dtype), rotate(norm(k), context.rotation)
+        window = min(self.window, context.lookback) or max(self.window, context.lookback)
+        y = self.attend(q, k, v, window, context.bounds)
+        if self.xsa:
+            y = remove_own_value(y, v)
+        if self.gate is not None:
+            opening = F.linear(x[..., : self.gate.size(1)], self.gate.to(x.dtype))
+            y = y * torch.sigmoid(self.gate_scale * opening)[..., None]
+        return self.out(y.flatten(2))
+
+
+def plain_mlp(x: Tensor, up: Callable[[Tensor], Tensor], down: Callable[[Tensor], Tensor], slope: float) -> Tensor:
+    return down(F.leaky_relu(up(x), slope).square())
+
+
+MLP_TILE = {"BM": 128, "BN": 128, "BK": 64}  # Small enough for two programs on a Hopper multiprocessor,
+MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}  # so that one multiplies while the other stores.
+tl: Any  # triton.language, once it is needed. Triton looks a kernel's names up among the globals.
+
+
+@functools.cache
+def load_mlp_kernel() -> Any:
+    """Define the Triton kernel and register it as torch.ops.golf.mlp_product."""
+    global tl
+    triton, tl = library("triton"), library("triton.language")
+    describe = library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor
+
+    @triton.jit
+    def kernel(  # type: ignore[no-untyped-def]
+        a, b, pre, out, columns, slope,
+        DEPTH: tl.constexpr, BACKWARD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    ):  # fmt: skip
+        # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so there are no masks.
+        across = tl.cdiv(columns, BN)
+        row, column = tl.program_id(0) // across * BM, tl.program_id(0) % across * BN
+        total = tl.zeros((BM, BN), tl.float32)
+        for depth in range(0, DEPTH, BK):
+            total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
+        if BACKWARD:
+            z = pre.load([row, column]).to(tl.float32)
+            total = total * 2 * tl.where(z > 0, z, slope * slope * z)
+        else:
+            pre.store([row, column], total.to(pre.dtype))
+            total = total * tl.where(total > 0, total, slope * slope * total)
+        out.store([row, column], total.to(out.dtype))
+
+    def allocate(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+        return [a.new_empty(a.size(0), b.size(0)) for _ in range(2 if pre is None else 1)]
+
+    def launch(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+        """Without `pre`: [activation, pre-activation]. With it: [gradient of the pre-activation]."""
+        outputs, (m, n, k) = allocate(a, b, pre, slope), MLP_TILE.values()
+        tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
+        tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
+        grid = (triton.cdiv(a.size(0), m) * triton.cdiv(b.size(0), n),)
+        kernel[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH)
+        return outputs
+
+    schema = "(Tensor a, Tensor b, Tensor? pre, float slope) -> Tensor[]"
+    torch.library.custom_op("golf::mlp_product", launch, mutates_args=(), schema=schema).register_fake(allocate)
+    return kernel
+
+
+class FusedMLP(torch.autograd.Function):
+    """`plain_mlp` on x [tokens, D], with the activation and its gradient inside the matrix products before them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
+        hidden, pre = torch.ops.golf.mlp_product(x, up, None, slope)
+        ctx.save_for_backward(x, up, down, hidden, pre)
+        ctx.slope = slope
+        return hidden @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, up, down, hidden, pre = ctx.saved_tensors
+        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.slope)[0]
+        return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None
+
+
+class MLP(nn.Module):
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.up, self.down = Linear(cfg.model_dim, cfg._mlp_dim), Linear(cfg._mlp_dim, cfg.model_dim)
+        self.slope, self.fused = cfg.negative_slope, cfg.fused_mlp
+
+    def forward(self, x: Tensor) -> Tensor:
+        if self.fused:
+            return FusedMLP.apply(x.flatten(0, 1), self.up.cast(x.dtype), self.down.cast(x.dtype), self.slope).view_as(
+                x
+            )
+        return plain_mlp(x, self.up, self.down, self.slope)
+
+
+class Block(nn.Module):
+    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
+        super().__init__()
+        self.attn, self.mlp = Attention(cfg, layer, attend), MLP(cfg)
+        self.keep, self.inject, self.attn_scale, self.mlp_scale = (filled(x, cfg.model_dim) for x in (1, 0, 1, 1))
+        self.input_scale = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
+        self.opens_lane = 0 < cfg.parallel_start_layer <= layer
+        # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
+        self.lanes = nn.Parameter(torch.tensor([1.1, 1, 1] * 2)) if cfg.parallel_start_layer else None
+
+    def forward(self, x: Tensor, lane: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
+        """With a second `lane`, attention reads x and the MLP reads the lane, side by side."""
+        u = self.keep.to(x.dtype) * x + self.inject.to(x.dtype) * context.x0
+        attended = self.attn_scale.to(x.dtype) * self.attn(self.input_scale * norm(u), context)
+        h = u + attended if lane is None else lane
+        recalled = self.mlp_scale.to(x.dtype) * self.mlp(self.input_scale * norm(h))
+        if lane is None or self.lanes is None:
+            return h + recalled, None
+        w = self.lanes.to(x.dtype).unbind()
+        return w[0] * x + w[1] * attended + w[2] * recalled, w[3] * lane + w[4] * attended + w[5] * recalled
+
+
+class Table(nn.Module):
+    """A narrow embedding, projected and scaled."""
+
+    def __init__(self, rows: int, width: int, d_out: int, scale: float) -> None:
+        super().__init__()
+        self.table, self.project, self.scale = nn.Embedding(rows, width), Linear(width, d_out), filled(scale, 1)
+
+    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.scale.to(dtype) * self.project(self.table(ids).to(dtype))
+
+
+def previous(x: Tensor, first: Tensor) -> Tensor:
+    """x [B, T, D] one position earlier; zero where `first` [B, T] says that nothing came before."""
+    return x.roll(1, 1).masked_fill(first[..., None], 0)
+
+
+class Input(nn.Module):
+    """From tokens to the input of the first block."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.table, self.doc_mask = nn.Embedding(cfg.vocab_size, cfg.model_dim), cfg.doc_mask
+        hashed = cfg.bigram_vocab_size and cfg.bigram_dim
+        self.bigram = Table(cfg.bigram_vocab_size, cfg.bigram_dim, cfg.model_dim, 0.05) if hashed else None
+        self.smear = filled(0, cfg.model_dim) if cfg.smear_enabled else None
+        self.smear_gate = filled(0, 1 + cfg.gate_window) if cfg.smear_gate_enabled else None  # A gain, then weights.
+
+    def forward(self, tokens: Tensor, bos_id: int, dtype: torch.dtype) -> Tensor:
+        row_start = (torch.arange(tokens.size(1), device=tokens.device) == 0).expand_as(tokens)
+        document_start = row_start | (tokens == bos_id)
+        first = document_start if self.doc_mask else row_start
+        x = self.table(tokens).to(dtype)
+        if self.smear_gate is not None:
+            gate = self.smear_gate.to(dtype)
+            opening = torch.sigmoid((x[..., : len(gate) - 1] * gate[1:]).sum(-1, keepdim=True))
+            x = x + gate[0] * opening * previous(x, document_start)
+        if self.bigram is not None:
+            last_row = self.bigram.table.num_embeddings - 1
+            pair = ((36313 * tokens) ^ (27191 * tokens.roll(1, 1))) % last_row
+            x = x + self.bigram(pair.masked_fill(first, last_row), dtype)
+        x = norm(x)
+        return x if self.smear is None else x.lerp(previous(x, first), self.smear.sigmoid().to(dtype))
+
+
+def rotary_table(cfg: Config) -> Tensor:
+    """Built once for the longest sequence, and in float64, since float32 blurs the angles of late positions."""
+    length = max(cfg.train_seq_len, cfg.train_seq_len_long, STREAM_PIECE * cfg.eval_seq_len)
+    pairs = (cfg.rope_dims or cfg._head_dim) // 2
+    angles = torch.arange(length).double()[:, None, None] * cfg.rope_base ** -(torch.arange(pairs).double() / pairs)
+    return torch.stack([angles.cos(), angles.sin()]).float()
+
+
+class GPT(nn.Module):
+    rotation: Tensor
+
+    def __init__(self, cfg: Config, bos_id: int = -1, attend: Attend = attend_chunked) -> None:
+        super().__init__()
+        self.cfg, self.bos_id, self.dtype = cfg, bos_id, getattr(torch, cfg.compute_dtype)
+        self.routes = [layer_route(cfg, looped) for looped in (False, True)]
+        self.embed, self.head = Input(cfg), Linear(cfg.model_dim, cfg.vocab_size)
+        if cfg.tie_embeddings:
+            self.head.weight = self.embed.table.weight  # type: ignore[assignment]
+        kv_width, skips = cfg.num_kv_heads * cfg._head_dim, len(self.routes[True]) // 2
+        self.value_embed = Table(cfg.vocab_size, cfg.ve_dim, kv_width, 0.1) if cfg._value_layers else None
+        self.blocks = nn.ModuleList(Block(cfg, layer, attend) for layer in range(cfg.num_layers))
+        self.skip_weights = filled(1, skips, cfg.model_dim)
+        self.skip_gates = filled(0, skips, cfg.model_dim) if cfg.skip_gates_enabled else None
+        self.register_buffer("rotation", rotary_table(cfg), persistent=False)
+
+    def forward(
+        self, tokens: Tensor, bounds: Tensor | None = None, looped: bool = True, lookback: int = 0, last: int = 0
+    ) -> Tensor:
+        """Logits [B, T, V] before the softcap; given `last`, for that many final positions only."""
+        if self.cfg.doc_mask and bounds is None:
+            bounds = document_bounds(tokens, self.bos_id)
+        x = self.embed(tokens, self.bos_id, self.dtype)
+        values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
+        context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback)
+        route, skips, lane = self.routes[looped], [], None
+        for depth, layer in enumerate(route):
+            block, descending = self.blocks[layer], depth < len(route) // 2
+            if lane is None and block.opens_lane:
+                lane = x
+            if skips and not descending:
+                x = self.join_skip(x, skips.pop(), depth - len(route) // 2)
+            run = functools.partial(checkpoint, block, use_reentrant=False) if self.cfg.recompute else block
+            x, lane = run(x, lane, context)
+            if descending:
+                skips.append(x)
+        x = x if lane is None else (x + lane) / 2
+        return self.head(norm(x[:, -last:]))
+
+    def join_skip(self, x: Tensor, skip: Tensor, index: int) -> Tensor:
+        skip = self.skip_weights[index].to(x.dtype) * skip
+        return x + skip if self.skip_gates is None else skip.lerp(x, self.skip_gates[index].sigmoid().to(x.dtype))
+
+    @property
+    def mask_id(self) -> int | None:
+        """The token at which `make_batch` should cut documents for this model, if any."""
+        return self.bos_id if self.cfg.doc_mask else None
+
+
+@torch.no_grad()
+def initialise(model: GPT) -> None:
+    """Draw the random weights. Projections onto the residual stream, and an untied head, stay zero."""
+    cfg, generator = model.cfg, torch.Generator().manual_seed(model.cfg.seed)
+    spreads = {"embed": cfg.tied_embed_init_std if cfg.tie_embeddings else 1, "embed.bigram": 0, "value_embed": 0.01}
+    for name, weight in model.named_parameters():
+        if name.endswith(".table.weight"):
+            weight.normal_(0, spreads[name.removesuffix(".table.weight")], generator=generator)
+        elif name.endswith((".q.weight", ".k.weight", ".v.weight", ".up.weight", ".project.weight")):
+            nn.init.orthogonal_(weight, generator=generator)
+
+
+def weights_of(model: nn.Module) -> Weights:
+    """Unlike a state dict, this holds a tied matrix once."""
+    return {name: weight.detach() for name, weight in model.named_parameters()}
+
+
+def set_weights(targets: Weights, sources: Weights) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])
+
+
+def weight_shapes(cfg: Config) -> dict[str, list[int]]:
+    with torch.device("meta"):
+        return {name: list(weight.shape) for name, weight in GPT(cfg).named_parameters()}
+
+
+def is_matrix(name: str) -> bool:
+    return name.endswith(".weight")
+
+
+def is_block_matrix(name: str) -> bool:
+    return name.startswith("blocks.") and is_matrix(name)
+
+
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """The model's final logits, in float32."""
+    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+
+
+def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply a function a few rows at a time. The compiler needs no such help: it fuses the float32 values away."""
+    if torch.compiler.is_compiling():
+        return function(*tensors)
+    rows = max(1, (2**24 if tensors[0].is_cuda else 2**18) // tensors[0].size(1))
+    return torch.cat([function(*piece) for piece in zip(*(tensor.split(rows) for tensor in tensors))])
+
+
+class SoftcapLoss(torch.autograd.Function):
+    """Cross-entropy of softcapped logits [tokens, V] that keeps them only in their own narrow type."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+        log_totals = in_pieces(lambda piece: softcap(piece, cap).logsumexp(1), logits)
+        ctx.save_for_backward(logits, targets, log_totals)
+        ctx.cap = cap
+        return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
+            z = softcap(logits, ctx.cap)
+            probabilities = (z - log_totals[:, None]).exp()
+            is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
+            slope = grad[:, None] * (1 - (z / ctx.cap).square() if ctx.cap else 1)
+            return (torch.where(is_target, probabilities - 1, probabilities) * slope).to(logits.dtype)
+
+        return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+    losses = SoftcapLoss.apply(logits.flatten(0, 1), targets.flatten().clamp_min(0), cap)
+    return losses.view_as(targets).masked_fill(targets < 0, 0)
+
+
+def token_losses(model: GPT, batch: Batch, looped: bool = True, lookback: int = 0, last: int = 0) -> Tensor:
+    """Nats for each target, [B, T] or [B, last]. Training and every kind of evaluation go through here."""
+    logits = model(batch.inputs, batch.bounds, looped, lookback, last)
+    return cross_entropy(logits, batch.targets[:, -last:], model.cfg.logit_softcap)
+
+
+# ---- Optimizer -------------------------------------------------------------------------------------------------------
+# There is no DistributedDataParallel: Muon needs each matrix's gradient on one rank only, which halves the traffic.
+
+NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),)
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalise(x: Tensor, cfg: Config) -> Tensor:
+    """Push the singular values of each matrix in [matrices, rows, columns] towards 1."""
+    if cfg.muon_row_normalize:
+        x = F.normalize(x, dim=2, eps=1e-7)
+    tall, table = x.size(1) > x.size(2), POLAR_EXPRESS if cfg.muon_polar_express else NEWTON_SCHULZ
+    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(getattr(torch, cfg.compute_dtype))
+    x = x.mT if tall else x
+    for i in range(cfg.muon_backend_steps):
+        a, b, c = table[min(i, len(table) - 1)]
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return (x.mT if tall else x).contiguous()
+
+
+class Bank:
+    """Muon for the matrices of one shape. They are stacked, and each rank orthogonalises its slice of the stack."""
+
+    def __init__(self, weights: list[Tensor], job: Job) -> None:
+        self.weights, self.cfg, self.world = weights, job.cfg, job.world
+        each, first = -(-len(weights) // job.world.size), weights[0].detach()
+        self.momentum = first.new_zeros(each, *first.shape)
+        self.part = self.momentum.to(getattr(torch, job.cfg.compute_dtype), copy=True)
+        self.stack = self.part.new_zeros(each * job.world.size, *first.shape)  # The padding stays zero.
+
+    def reduce(self) -> Wait:
+        self.stack[: len(self.weights)] = torch.stack(gradients(self.weights))
+        return self.world.scatter_sum(self.part, self.stack)
+
+    def decay(self, lr: float, momentum: float) -> None:
+        torch._foreach_mul_(self.weights, 1 - lr * self.cfg.muon_wd)
+        self.momentum.mul_(momentum)
+
+    def share_update(self, clip: Tensor, momentum: float) -> Wait:
+        gradient = self.part.float() * clip
+        ahead = gradient.add(self.momentum.add_(gradient), alpha=momentum)
+        self.part.copy_(compiled(orthogonalise, self.cfg.compile)(ahead, self.cfg))
+        return self.world.gather(self.stack, self.part)
+
+    def apply(self, lr: float) -> None:
+        updates = self.stack[: len(self.weights)].float().unbind()
+        torch._foreach_add_(self.weights, updates, alpha=-lr * max(1, self.part.size(1) / self.part.size(2)) ** 0.5)
+
+    def whole_momentum(self) -> Tensor:
+        whole = torch.empty_like(self.stack, dtype=torch.float32)
+        self.world.gather(whole, self.momentum)()
+        return whole[: len(self.weights)]
+
+    def load_momentum(self, whole: Tensor) -> None:
+        mine = whole[self.world.rank * len(self.momentum) :][: len(self.momentum)]
+        self.momentum[: len(mine)] = mine
+
+
+def gradients(weights: Iterable[Tensor]) -> list[Tensor]:
+    """Zeros stand in where this rank had no work, or the forward pass did not reach a weight."""
+    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+
+
+def flat_gradient(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat([gradient.flatten() for gradient in gradients(weights)])
+
+
+def set_gradients(weights: Sequence[Tensor], flat: Tensor) -> None:
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights])):
+        weight.grad = part.view_as(weight)
+
+
+def clip_factor(length: Tensor, limit: float) -> Tensor:
+    return ((limit or math.inf) / (length + 1e-6)).clamp(max=1)
+
+
+def role_of(name: str) -> str:
+    if is_block_matrix(name):
+        return "matrix"
+    return "table" if name.endswith("table.weight") else "head" if name == "head.weight" else "other"
+
+
+class Optimizer:
+    def __init__(self, model: GPT, job: Job) -> None:
+        self.cfg, self.world, cfg = job.cfg, job.world, job.cfg
+        self.rates = {  # AdamW's roles, with rate and weight decay. Muon has the role "matrix".
+            "table": (cfg.tied_embed_lr if cfg.tie_embeddings else cfg.embed_lr, cfg.embed_wd),
+            "head": (cfg.head_lr, cfg.adam_wd),
+            "other": (cfg.scalar_lr, cfg.adam_wd),
+        }
+        roles: dict[str, list[Tensor]] = {role: [] for role in ("matrix", *self.rates)}
+        for name, weight in model.named_parameters():
+            roles[role_of(name)].append(weight)
+        shapes = sorted({weight.shape for weight in roles["matrix"]})
+        self.banks = [Bank([w for w in roles["matrix"] if w.shape == shape], job) for shape in shapes]
+        self.replicated = [weight for role in self.rates for weight in roles[role]]
+        groups = [{"params": roles[role], "weight_decay": decay} for role, (_, decay) in self.rates.items()]
+        self.adam = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, fused=True)
+
+    @torch.no_grad()
+    def step(self, lr_scale: float, momentum: float) -> Tensor:
+        """Sum the ranks' gradients, clip once, and update. Returns the norm before clipping."""
+        lr = lr_scale * self.cfg.matrix_lr
+        flat = flat_gradient(self.replicated).to(self.banks[0].part.dtype)
+        waits = [self.world.sum(flat), *(bank.reduce() for bank in self.banks)]
+        for bank in self.banks:  # Work that needs no gradient hides the traffic.
+            bank.decay(lr, momentum)
+        for wait in waits:
+            wait()
+        flat = flat.float()
+        length = self._gradient_norm(flat)
+        clip = clip_factor(length, self.cfg.grad_clip_norm)
+        waits = [bank.share_update(clip, momentum) for bank in self.banks]  # One travels while the next is computed.
+        set_gradients(self.replicated, flat * clip)
+        for group, (rate, _) in zip(self.adam.param_groups, self.rates.values()):
+            group["lr"] = lr_scale * rate
+        self.adam.step()
+        for bank, wait in zip(self.banks, waits):
+            wait()
+            bank.apply(lr)
+        return length
+
+    def _gradient_norm(self, flat: Tensor) -> Tensor:
+        sharded = torch.stack([bank.part.float().square().sum() for bank in self.banks]).sum()
+        self.world.sum(sharded)()
+        return (sharded + flat.square().sum()).sqrt()
+
+    def state_dict(self) -> Json:
+        """Unsharded, so that any number of ranks can load it. Every rank must call this."""
+        return {
+            "adam": self.adam.state_dict()["state"],
+            "muon": dict(enumerate(b.whole_momentum() for b in self.banks)),
+        }
+
+    def load_state_dict(self, state: Json) -> None:
+        self.adam.load_state_dict(self.adam.state_dict() | {"state": state["adam"]})
+        for i, bank in enumerate(self.banks):
+            bank.load_momentum(state["muon"][i])
+
+
+# ---- Schedule --------------------------------------------------------------------------------------------------------
+# Ranks that each trust their own clock leave the loop at different steps and hang. So everything here is a function
+# of the step and of one time that all ranks have agreed on.
+
+SWA_BELOW = 0.2  # The multiplier of the learning rate under which snapshots are averaged.
+
+
+class Plan(NamedTuple):
+    progress: float
+    lr_scale: float
+    momentum: float
+    looped: bool
+    qat: bool
+    swa: bool
+
+
+def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
+    """Whichever of the clock and ITERATIONS binds first sets the pace."""
+    progress = min(1, max(step / max(1, cfg.iterations), seconds / cfg._loop_seconds))
+    if cfg.warmdown_frac:
+        lr_scale = (1 - progress) / cfg.warmdown_frac
+    else:
+        affordable = (cfg._loop_seconds - seconds) * step / seconds if step and seconds else math.inf
+        lr_scale = min(cfg.iterations - step, affordable) / cfg.warmdown_iters if cfg.warmdown_iters else 1
+    lr_scale = min(1.0, max(lr_scale, cfg.min_lr))
+    ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
+    return Plan(
+        progress,
+        lr_scale,
+        momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
+        looped=cfg.num_loops > 0 and progress >= cfg.enable_looping_at,
+        qat=lr_scale < cfg.late_qat_threshold,
+        swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
+    )
+
+
+def out_of_time(cfg: Config, seconds: float, step_seconds: Sequence[float]) -> bool:
+    """Stop ahead of the limit, with room for a step twice as slow as the slowest recent one."""
+    return seconds + 2 * max(step_seconds[-10:], default=0) >= cfg._loop_seconds
+
+
+class Clock:
+    """Training time. It only ever runs on: starting it again continues from the agreed value."""
+
+    def __init__(self, world: World, seconds: float) -> None:
+        self.world, self.zero = world, 0.0
+        self.start(seconds)
+
+    def start(self, seconds: float) -> None:
+        self.world.gather_numbers(0)  # Start together.
+        self.zero = self.world.now() - seconds
+
+    def read(self) -> float:
+        return time.perf_counter() - self.zero
+
+
+class Averages:
+    """The EMA and the SWA of the weights. What is exported is the mean of those that exist."""
+
+    def __init__(self, model: GPT, cfg: Config) -> None:
+        self.cfg, self.weights = cfg, weights_of(model)
+        self.means: dict[str, Weights] = {}
+        self.counts = {"ema": 0, "swa": 0}  # Steps so far in each one's phase.
+
+    def update(self, swa: bool) -> None:
+        if decay := self.cfg.ema_decay:
+            self.counts["ema"] += 1
+            # Bias-corrected: the plain form would leave much of the initial weights in a short run.
+            self._blend("ema", (1 - decay) / (1 - decay ** self.counts["ema"]))
+        if swa:
+            snapshots, since = divmod(self.counts["swa"], self.cfg.swa_every)
+            self.counts["swa"] += 1
+            if not since:
+                self._blend("swa", 1 / (snapshots + 1))
+
+    def _blend(self, kind: str, share: float) -> None:
+        if kind not in self.means:
+            self.means[kind] = {name: weight.clone() for name, weight in self.weights.items()}
+        torch._foreach_lerp_(list(self.means[kind].values()), list(self.weights.values()), share)
+
+    def result(self) -> Weights:
+        means = list(self.means.values()) or [self.weights]
+        return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in self.weights}
+
+    def state_dict(self) -> Json:
+        return {"means": self.means, "counts": self.counts}
+
+    def load_state_dict(self, state: Json) -> None:
+        self.counts = dict(state["counts"])
+        for kind, mean in state["means"].items():
+            self.means[kind] = {name: mean[name].to(weight.device, copy=True) for name, weight in self.weights.items()}
+
+
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+# Every mode is a list of windows that covers each target once. Target i is token i + 1, predicted at position i.
+
+
+class Window(NamedTuple):
+    start: int  # First position that the model reads.
+    first: int  # First target that it scores.
+    end: int
+
+
+def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
+    """Cover the span's targets, the tail too. Each window but the first scores the last `stride` of its `length`."""
+    start, first, windows = max(span.start, span.first + stride - length), span.first, []
+    while first < span.end:
+        windows.append(Window(start, first, min(start + length, span.end)))
+        start, first = start + stride, windows[-1].end
+    return windows
+
+
+class Score(NamedTuple):
+    loss: float
+    bpb: float
+    seconds: float
+
+
+def bits_per_byte(nats: float, text_bytes: int) -> float:
+    return nats / math.log(2) / text_bytes
+
+
+class Scorecard:
+    """The loss of every target, with proof that each was scored once."""
+
+    def __init__(self, tokens: np.ndarray, world: World) -> None:
+        self.tokens, self.world = tokens, world
+        self.nats = torch.zeros(len(tokens) - 1, device=world.device)
+        self.visits = np.zeros(len(tokens) - 1, np.uint8)
+
+    def add(self, losses: Tensor, windows: Sequence[Window], skipped: int = 0) -> None:
+        """`losses` lacks the first `skipped` positions of each window."""
+        for row, (start, first, end) in zip(losses.detach(), windows):
+            self.nats[first:end] = row[first - start - skipped : end - start - skipped]
+            self.visits[first:end] += 1
+
+    def close(self) -> Tensor:
+        visits = torch.from_numpy(self.visits).to(self.world.device)
+        self.world.sum(visits)()
+        self.world.sum(self.nats)()
+        if not (visits == 1).all():
+            raise AssertionError("a target was skipped or scored twice")
+        return self.nats
+
+
+def window_batch(model: GPT, tokens: np.ndarray, windows: Sequence[Window], rows: int, length: int) -> Batch:
+    inputs = np.full((rows, length), int(model.bos_id == 0))  # Padding must not look like many documents.
+    targets = np.full((rows, length), -1)
+    for row, (start, first, end) in enumerate(windows):
+        inputs[row, : end - start] = tokens[start:end]
+        targets[row, first - start : end - start] = tokens[first + 1 : end + 1]
+    return make_batch(inputs, targets, model.mask_id, model.rotation.device)
+
+
+class Reader:
+    """Runs a model over windows of the shape that an EVAL_MODE gives."""
+
+    def __init__(self, job: Job, model: GPT, mode: str, most_rows: int = 2**62) -> None:
+        self.cfg, self.model, n = job.cfg, model, job.cfg.eval_seq_len
+        self.length, self.stride, self.lookback = {
+            "plain": (n, n, 0),
+            "sliding": (n, job.cfg.eval_stride, 0),
+            "stream": (STREAM_PIECE * n, STREAM_PIECE * n - (n - 1), n - 1),
+        }[mode]
+        self.rows = max(1, min(most_rows, job.cfg.micro_batch_tokens // self.length))
+
+    def windows(self, first: int, end: int) -> list[Window]:
+        return plan_windows(Window(first, first, end), self.length, self.stride)
+
+    def losses(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Sequence[Window]]]:
+        for at in range(0, len(windows), self.rows):
+            some = windows[at : at + self.rows]
+            # Compiled code sees one shape, however short the tail is.
+            shape = (self.rows, self.length) if self.cfg.compile else (len(some), max(w.end - w.start for w in some))
+            batch = window_batch(self.model, tokens, some, *shape)
+            yield compiled(token_losses, self.cfg.compile)(self.model, batch, True, self.lookback), some
+
+    @torch.no_grad()
+    def score(
+        self, card: Scorecard, windows: Sequence[Window], progress: Callable[[float], None] | None = None
+    ) -> None:
+        for i, (losses, some) in enumerate(self.losses(card.tokens, windows)):
+            card.add(losses, some)
+            if progress:
+                progress(i * self.rows / len(windows))
+
+
+class Budget:
+    """Says when test-time training must stop, so that the rest can be scored frozen inside MAX_EVAL_SECONDS."""
+
+    def __init__(self, job: Job, reader: Reader) -> None:
+        self.world, self.limit = job.world, job.cfg.max_eval_seconds or math.inf
+        self.start = self.world.now()
+        blank = Scorecard(np.zeros(reader.length + 1, int), self.world)
+        reader.score(blank, [Window(0, 0, reader.length)] * reader.rows)
+        self.checked, self.rows = self.world.now(), reader.rows
+        self.batch_seconds, self.longest_step = self.checked - self.start, 0.0
+
+    def allows_step(self, frozen_windows: float) -> bool:
+        now = time.perf_counter()
+        self.longest_step, self.checked = max(self.longest_step, now - self.checked), now
+        rest = 1.25 * (frozen_windows / self.rows + 2) * self.batch_seconds
+        return now - self.start + 2 * self.longest_step + rest < 0.97 * self.limit
+
+
+def learn_chunk(job: Job, learner: Reader, tokens: np.ndarray, first: int, end: int, sgd: torch.optim.SGD) -> None:
+    weights, world = list(learner.model.parameters()), job.world
+    for _ in range(job.cfg.ttt_epochs):
+        for losses, _ in learner.losses(tokens, learner.windows(first, end)[world.rank :: world.size]):
+            (losses.sum() / (end - first)).backward()
+        flat = flat_gradient(weights)
+        world.sum(flat)()
+        set_gradients(weights, flat * clip_factor(flat.norm(), 1))
+        sgd.step()
+        sgd.zero_grad()
+
+
+def score_with_sgd(job: Job, model: GPT, card: Scorecard) -> int:
+    """Go through the stream in chunks, training all weights on each after scoring it. Returns targets left frozen."""
+    cfg, world, targets = job.cfg, job.world, len(card.nats)
+    reader = Reader(job, model, cfg.eval_mode)
+    learner = Reader(job, model, "plain", -(-cfg.ttt_chunk_tokens // (cfg.eval_seq_len * world.size)))
+    windows, budget = reader.windows(0, targets), Budget(job, reader)
+    sgd = torch.optim.SGD(model.parameters(), cfg.ttt_lr, momentum=cfg.ttt_momentum)
+    done = 0
+    for _, group in itertools.groupby(windows, lambda window: window.first // cfg.ttt_chunk_tokens):
+        chunk = list(group)
+        reader.score(card, chunk[world.rank :: world.size])  # Score first: only scored targets may be learned from.
+        done += len(chunk)
+        in_time = world.gather_numbers(budget.allows_step((len(windows) - done) / world.size)).all()
+        if done == len(windows) or not in_time:
+            break
+        sgd.param_groups[0]["lr"] = cfg.ttt_lr * (1 + math.cos(math.pi * chunk[0].first / targets)) / 2
+        learn_chunk(job, learner, card.tokens, chunk[0].first, chunk[-1].end, sgd)
+        job.log.progress("sgd evaluation", done / len(windows))
+    reader.score(card, windows[done + world.rank :: world.size])
+    return targets - chunk[-1].end
+
+
+class Adapter(nn.Module):
+    """Wraps a module and adds each document's own low-rank function of its input x [documents, T, d_in]."""
+
+    def __init__(self, base: nn.Module, d_out: int, documents: int, cfg: Config, generator: torch.Generator) -> None:
+        super().__init__()
+        self.base, self.gain = base, cfg.ttt_lora_alpha / cfg.ttt_lora_rank
+        # Every document starts from the same values, so its score does not depend on its neighbours.
+        self.initial = (2 * torch.rand(cfg.model_dim, cfg.ttt_lora_rank, generator=generator) - 1) / cfg.model_dim**0.5
+        self.down, self.up = filled(0, documents, *self.initial.shape), filled(0, documents, cfg.ttt_lora_rank, d_out)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        self.down.copy_(self.initial.to(self.down.device))
+        self.up.zero_()
+
+    def forward(self, x: Tensor, *rest: object) -> Tensor:
+        down, up = self.down[: x.size(0)].to(x.dtype), self.up[: x.size(0)].to(x.dtype)
+        return self.base(x, *rest) + torch.bmm(self.gain * torch.bmm(x, down), up)
+
+
+def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
+    """A frozen copy with its loops unrolled, so that each pass through a layer has adapters of its own."""
+    adapted: Any = copy.deepcopy(model).requires_grad_(False)
+    adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
+    adapted.blocks = nn.ModuleList(copy.deepcopy(adapted.blocks[layer]) for layer in model.routes[True])
+    adapted.routes = [list(range(len(adapted.blocks)))] * 2
+    wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
+    for block in adapted.blocks:
+        for name in "qkv" if cfg.ttt_k_lora else "qv":
+            base = getattr(block.attn, name)
+            setattr(block.attn, name, wrap(base, len(base.weight)))
+        block.attn, block.mlp = wrap(block.attn, cfg.model_dim), wrap(block.mlp, cfg.model_dim)
+    adapted.head = wrap(adapted.head, cfg.vocab_size)
+    return adapted.to(model.rotation.device)
+
+
+def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
+    """Longest first. A document's last target is the marker that opens the next."""
+    edges = np.unique(np.r_[0, np.flatnonzero(tokens == bos_id), len(tokens) - 1]).tolist()
+    return sorted((Window(a, a, b) for a, b in itertools.pairwise(edges)), key=lambda span: span.start - span.end)
+
+
+def adapt_documents(job: Job, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
+    """Score documents side by side, a chunk and then a step at a time. After each, yield what is left of them."""
+    cfg, size = job.cfg, job.cfg.ttt_chunk_size
+    for module in adapted.modules():
+        if isinstance(module, Adapter):
+            module.reset()
+    weights = [weight for weight in adapted.parameters() if weight.requires_grad]
+    adam = torch.optim.AdamW(weights, cfg.ttt_lora_lr, (0.0, cfg.ttt_beta2), 1e-10, cfg.ttt_weight_decay, fused=True)
+    # The chunked back end loops over the length in Python, which would mean a graph for each length.
+    losses_of = compiled(token_losses, cfg.compile and cfg.attention != "chunked")
+    for reach in range(size, spans[0].end - spans[0].start + size, size):
+        length = min(reach, cfg.eval_seq_len)
+        windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
+        batch = window_batch(adapted, card.tokens, windows, len(windows), length)
+        for tensor, dim in itertools.product(batch[:2], (0, 1)):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        losses = losses_of(adapted, batch, True, 0, size)
+        card.add(losses, windows, length - size)  # Score first: only scored targets may be learned from.
+        losses.mean(1).sum().backward()
+        adam.step()
+        adam.zero_grad()
+        # Longest first, so the documents that go on keep their rows.
+        spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
+        yield spans
+
+
+def score_with_lora(job: Job, model: GPT, card: Scorecard) -> int:
+    """Adapt to each document alone, from scratch. Returns the number of targets that were scored frozen."""
+    cfg, world = job.cfg, job.world
+    reader, stride = Reader(job, model, "plain"), cfg.eval_seq_len // 2
+    rows, budget = min(cfg.ttt_batch_size, reader.rows), Budget(job, reader)
+    adapted = with_adapters(model, cfg, rows)
+    waiting = split_documents(card.tokens, model.bos_id)[world.rank :: world.size]
+
+    def frozen_windows(spans: list[Window]) -> int:
+        return sum((span.end - span.first) // stride + 1 for span in spans)
+
+    total, active = frozen_windows(waiting), waiting[:0]
+    while waiting and not active and budget.allows_step(frozen_windows(waiting)):
+        spans, waiting = waiting[:rows], waiting[rows:]
+        later = frozen_windows(waiting)
+        for active in adapt_documents(job, adapted, card, spans):
+            left = later + frozen_windows(active)
+            job.log.progress("lora evaluation", 1 - left / total)
+            if not budget.allows_step(left):
+                break
+    reader.score(card, [window for span in active + waiting for window in plan_windows(span, reader.length, stride)])
+    return int(world.gather_numbers(sum(span.end - span.first for span in active + waiting)).sum())
+
+
+def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor:
+    """The nats of every target, on every rank. `mode` is an EVAL_MODE or a TTT_MODE; "sgd" changes the model."""
+    card = Scorecard(tokens, job.world)
+    if mode in ("sgd", "lora"):
+        if frozen := (score_with_sgd if mode == "sgd" else score_with_lora)(job, model, card):
+            job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
+    else:
+        reader = Reader(job, model, mode)
+        windows = reader.windows(0, len(card.nats))[job.world.rank :: job.world.size]
+        reader.score(card, windows, functools.partial(job.log.progress, f"{mode} evaluation"))
+    return card.close()
+
+
+def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
+    start = job.world.now()
+    losses = target_losses(job, model, data.val, mode)
+    nats = losses.sum(dtype=torch.float64).item()
+    need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
+    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
+
+
+def final_mode(cfg: Config) -> str:
+    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+
+
+# ---- Export ----------------------------------------------------------------------------------------------------------
+# Both methods round every matrix at a coarseness that one number sets, and search for the finest one that fits.
+# docs/export.md has the derivation and the file format.
+
+Curvature = dict[str, list[Tensor]]  # By matrix: [H] from its inputs, or [G, H] from its gradients.
+ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 1
+PREAMBLE = struct.Struct("<4sII")  # Magic, version, bytes of the header.
+TRELLIS_HEAD = struct.Struct("<3f2I")  # Price, least and greatest step, largest code, bytes of the factors.
+INPUT_DAMPING, GRADIENT_DAMPING = 0.01, 0.1
+
+
+def input_curvature(layers: Mapping[str, Any], losses: Iterable[Tensor]) -> Curvature:
+    """GPTQ's H, the sum of x x^T over each layer's inputs, for the forward passes that `losses` makes."""
+    curvature = {name: [layer.weight.new_zeros([layer.weight.size(1)] * 2)] for name, layer in layers.items()}
+
+    def observe(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].flatten(0, -2).float()
+        curvature[name][0].addmm_(x.T, x)
+
+    hooks = [layer.register_forward_pre_hook(functools.partial(observe, name)) for name, layer in layers.items()]
+    with torch.no_grad():
+        for _ in losses:
+            pass
+    for hook in hooks:
+        hook.remove()
+    return curvature
+
+
+def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor]) -> Curvature:
+    """Sums of D D^T and D^T D over gradients D. That needs no hook, and is right for tied and looped weights."""
+    curvature = {name: [weight.new_zeros(n, n) for n in weight.shape] for name, weight in matrices.items()}
+    for loss in losses:
+        grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()))
+        for (rows, columns), grad in zip(curvature.values(), grads):
+            rows.addmm_(grad, grad.T)
+            columns.addmm_(grad.T, grad)
+    return curvature
+
+
+def calibration_losses(model: GPT, batch: Batch, method: str) -> Tensor:
+    return token_losses(model, batch)
+
+
+def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curvature:
+    losses = (calibration_losses(model, batch, method) for batch in batches)  # Eager: hooks miss compiled code.
+    if method == "trellis":
+        return gradient_curvature({name: w for name, w in model.named_parameters() if is_matrix(name)}, losses)
+    layers = {f"{name}.weight": layer for name, layer in model.blocks.named_modules(prefix="blocks")}
+    return input_curvature({name: layer for name, layer in layers.items() if isinstance(layer, Linear)}, losses)
+
+
+def factorise(curvature: Tensor, damping: float, notes: list[str]) -> tuple[Tensor, Tensor] | None:
+    """Write it as L^T diag(reach)^-2 L and return (L, reach), or None for the identity to stand in.
+
+    L is unit lower triangular. Row i says how the errors before entry i shift its target, and `reach` is the error
+    there that costs one unit of damage.
+    """
+    mean = curvature.diagonal().mean()
+    for boost in (1, 10, 100) if 0 < mean < math.inf else ():
+        damped = curvature.flip(0, 1).double()
+        damped.diagonal().add_(boost * damping * mean)
+        root, failed = torch.linalg.cholesky_ex(damped)
+        if not failed and root.isfinite().all():
+            notes += [f"curvature needed {boost} times the damping"] * (boost > 1)
+            root = root.float().flip(0, 1)
+            return (root / root.diagonal()).T.contiguous(), 1 / root.diagonal()
+    notes.append("curvature is zero or not positive definite, so the identity stands in")
+    return None
+
+
+def deflate(*arrays: np.ndarray) -> bytes:
+    """Huffman coding alone: rounded weights have no repeats to find, and looking for them costs bytes and time.
+
+    The low and the high bytes of each array get a block, and so a code, of their own.
+    """
+    packer = zlib.compressobj(9, wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    planes = [plane for x in arrays for plane in np.ascontiguousarray(x).reshape(-1, 1).view(np.uint8).T]
+    return b"".join(packer.compress(plane.tobytes()) + packer.flush(zlib.Z_BLOCK) for plane in planes) + packer.flush()
+
+
+def inflate(blob: bytes, *layout: tuple[str, int]) -> list[np.ndarray]:
+    """The arrays that `deflate` took, given the type and the length of each."""
+    sizes = [np.dtype(dtype).itemsize * count for dtype, count in layout]
+    raw = np.frombuffer(zlib.decompressobj(-15).decompress(blob, max(1, sum(sizes))), np.uint8)
+    parts = np.split(raw, np.cumsum(sizes)[:-1])
+    return [x.reshape(np.dtype(dtype).itemsize, n).T.copy().view(dtype)[:, 0] for x, (dtype, n) in zip(parts, layout)]
+
+
+class Packed(NamedTuple):
+    kind: str  # Its key in DECODERS.
+    blob: bytes
+    checksum: int  # Of the float32 values that the encoder meant.
+    damage: float | None = None  # Predicted loss, in nats a token.
+
+
+def fingerprint(values: np.ndarray) -> int:
+    return zlib.crc32(values.astype("<f4").tobytes())
+
+
+def pack_small(weight: Tensor) -> Packed:
+    values = weight.cpu().clamp(-65504, 65504).numpy().astype("<f2")
+    return Packed("float16", deflate(values), fingerprint(values))
+
+
+def round_gptq(weight: Tensor, steps: Tensor, levels: float, lower: Tensor) -> Tensor:
+    """Round column by column, each making up for the errors before it."""
+    exact = (weight / steps).T.contiguous()
+    codes, errors = torch.empty_like(exact), torch.empty_like(exact)
+    for a in range(0, len(exact), 128):  # Blocks turn most of the work into matrix products.
+        targets = exact[a : a + 128] + lower[a : a + 128, :a] @ errors[:a]
+        for j, target in enumerate(targets, a):
+            codes[j] = target.addmv(errors[a:j].T, lower[j, a:j]).round_().clamp_(-levels, levels)
+            torch.sub(exact[j], codes[j], out=errors[j])
+    return codes.T
+
+
+class RowCoder:
+    """EXPORT=int6: a step for each row, GPTQ where there is curvature, and Huffman coding."""
+
+    offset = None
+
+    def __init__(self, weight: Tensor, curvature: list[Tensor] | None, levels: float) -> None:
+        self.weight, self.levels = weight, levels
+        self.notes: list[str] = []
+        self.factors = None
+        if curvature:
+            self.order = curvature[0].diagonal().argsort(descending=True, stable=True)
+            self.factors = factorise(curvature[0][self.order][:, self.order], INPUT_DAMPING, self.notes)
+
+    def codes_on(self, steps: Tensor) -> Tensor:
+        if not self.factors:
+            return (self.weight / steps).round().clamp(-self.levels, self.levels)
+        return round_gptq(self.weight[:, self.order], steps, self.levels, self.factors[0])[:, self.order.argsort()]
+
+    def encode(self, coarseness: float, _: float) -> Packed:
+        steps = row_steps(self.weight, self.levels / 2**coarseness)
+        codes, scales = self.codes_on(steps).to(torch.int8).cpu().numpy(), steps.cpu().numpy()
+        return Packed("rows", deflate((scales.view("<u4") >> 16).astype("<u2"), codes), fingerprint(codes * scales))
+
+
+def decode_rows(blob: bytes, shape: list[int]) -> np.ndarray:
+    steps, codes = inflate(blob, ("<u2", shape[0]), ("i1", math.prod(shape)))
+    return codes.reshape(shape) * (steps.astype("<u4") << 16).view("<f4")[:, None]
+
+
+TRELLIS_CODE = (0o13, 0o4)  # Parity checks of Ungerboeck's code.
+
+
+def trellis_successors() -> np.ndarray:
+    """State s offers the levels 2k + (s & 1); taking k leads to state [s, k & 1]."""
+    states = np.arange(1 << TRELLIS_CODE[0].bit_length() - 1)[:, None]
+    return (states ^ (states & 1) * TRELLIS_CODE[0] ^ np.arange(2) * TRELLIS_CODE[1]) >> 1
+
+
+def trellis_branches() -> np.ndarray:
+    """For each state, the two ways into it, each as 4 * (the state before) + (its level mod 4)."""
+    ways = np.argsort(trellis_successors().ravel(), kind="stable").reshape(-1, 2)
+    return (4 * (ways >> 1) + 2 * (ways & 1) + (ways >> 1 & 1)).astype(np.uint32)
+
+
+def viterbi(targets: np.ndarray, branches: np.ndarray) -> np.ndarray:
+    """The levels, on a path from state 0, with the least squared error. Runs under numba."""
+    count, states = len(targets), len(branches)
+    cost, ahead, miss = np.full(states, 1e30, np.float32), np.empty(states, np.float32), np.empty(4, np.float32)
+    took, levels = np.empty((count, states), np.uint8), np.empty(count, np.int32)
+    cost[0] = 0
+    for i in range(count):
+        for residue in range(4):
+            miss[residue] = (targets[i] - residue - 4 * np.rint((targets[i] - residue) / 4)) ** 2
+        for state in range(states):
+            a, b = branches[state, 0], branches[state, 1]
+            cost_a, cost_b = cost[a >> 2] + miss[a & 3], cost[b >> 2] + miss[b & 3]
+            ahead[state], took[i, state] = min(cost_a, cost_b), cost_b < cost_a
+        cost, ahead = ahead, cost
+    state = cost.argmin()
+    for i in range(count - 1, -1, -1):
+        branch = np.int64(branches[state, took[i, state]])
+        state, residue = branch >> 2, branch & 3
+        levels[i] = residue + 4 * np.rint((targets[i] - residue) / 4)
+    return levels
+
+
+def round_trellis(
+    weight: np.ndarray, steps: np.ndarray, left: np.ndarray, right: np.ndarray, branches: np.ndarray, search: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two-sided GPTQ: the levels, and the residual left @ error @ right.T. Runs under numba.
+
+    An entry depends only on those above it and to its left, so each anti-diagonal is rounded at once, as one path.
+    """
+    m, n = weight.shape
+    levels, error, residual = np.empty((m, n), np.int32), np.empty_like(weight), np.empty_like(weight)
+    carried = np.empty((n, m), np.float32)  # (error @ right.T).T, so that both sums below read contiguous memory.
+    targets = np.empty(m, np.float32)
+    for diagonal in range(m + n - 1):
+        low, high = max(0, diagonal - n + 1), min(m, diagonal + 1)
+        for i in range(low, high):
+            j, along, down = diagonal - i, np.float32(0), np.float32(0)
+            for k in range(j):
+                along += error[i, k] * right[j, k]
+            for k in range(i):
+                down += left[i, k] * carried[j, k]
+            carried[j, i] = along
+            targets[i] = max(-1e6, min(1e6, (weight[i, j] + along + down) / steps[i, j]))
+        path = search(targets[low:high], branches)
+        for i in range(low, high):
+            j, level = diagonal - i, path[i - low]
+            levels[i, j], error[i, j] = level, weight[i, j] - steps[i, j] * level
+            residual[i, j] = steps[i, j] * (targets[i] - level)
+            carried[j, i] += error[i, j]
+    return levels, residual
+
+
+@functools.cache
+def jitted(function: Callable[..., Any]) -> Any:
+    return library("numba").njit(nogil=True, fastmath=True)(function)
+
+
+def replay_levels(codes: np.ndarray) -> np.ndarray:
+    """Walk all anti-diagonals at once, a row at a time, to learn the parity that each code leaves out."""
+    successors, (m, n) = trellis_successors(), codes.shape
+    states, levels = np.zeros(m + n, int), np.empty_like(codes)
+    for i, row in enumerate(codes):
+        levels[i] = 2 * row + (states[i : i + n] & 1)
+        states[i : i + n] = successors[states[i : i + n], row & 1]
+    return levels
+
+
+# The decoder must repeat the encoder's numbers to the bit on any machine. So they come from stored integers and this
+# table by multiplication and division, which IEEE 754 fixes, and never from pow or exp, which it does not.
+EIGHTH_OCTAVES = (1.0, 1.0905077, 1.1892071, 1.2968396, 1.4142135, 1.5422108, 1.6817929, 1.8340081)
+
+
+def eighths(values: np.ndarray, every: int = 1) -> np.ndarray:
+    return (every * np.rint(8 * np.log2(values) / every)).astype("<i2")
+
+
+def outer_powers(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    a, b = (np.ldexp(np.array(EIGHTH_OCTAVES)[x & 7], x.astype(np.int32) >> 3) for x in (rows, columns))
+    return a[:, None] * b
+
+
+def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    price, least, greatest = limits
+    return (price * outer_powers(rows, columns)).clip(least, greatest).astype(np.float32)
+
+
+def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
+    """Row and column factors of the codes' spread. They are in units of weight, where they vary least."""
+    sizes, columns = 1.25 * np.abs(codes + 0.25) * steps, np.ones(codes.shape[1])
+    for _ in range(3):
+        rows = (sizes / columns).mean(1)
+        columns = (sizes / rows[:, None]).mean(0)
+    return [eighths(rows, 2), eighths(columns, 2)]
+
+
+def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    scales = (outer_powers(*spreads) / steps).clip(0.01, 1e7).ravel()
+    family = library("constriction").stream.model.QuantizedGaussian(-largest, largest)
+    return family, np.full(steps.size, -0.25), scales
+
+
+class TrellisCoder:
+    """EXPORT=trellis: steps that give every weight's last bit the same worth, trellis rounding, and ANS coding."""
+
+    def __init__(self, weight: Tensor, curvature: list[Tensor] | None) -> None:
+        self.notes: list[str] = []
+        factors = [factorise(side, GRADIENT_DAMPING, self.notes) for side in curvature or ()] or [None, None]
+        self.informed = all(factors)
+        sides = [factor or (torch.eye(n), torch.ones(n)) for factor, n in zip(factors, weight.shape)]
+        if curvature and self.informed:  # Both sides hold the gradient's size, which must count once.
+            sides[1] = sides[1][0], sides[1][1] * curvature[1].trace().sqrt()
+        self.tall = weight.size(0) > weight.size(1)
+        self.weight = np.ascontiguousarray((weight.T if self.tall else weight).cpu().numpy())
+        self.lower, self.reach = ([x.cpu().numpy() for x in pair] for pair in zip(*sides[:: -1 if self.tall else 1]))
+        self.rms = max(1e-30, float(weight.double().square().mean().sqrt()))
+        self.bias = sum(float(np.log2(reach).mean()) for reach in self.reach) - math.log2(self.rms)
+        self.offset = self.bias if self.informed else None
+
+    def encode(self, coarseness: float, offset: float) -> Packed:
+        """Over the whole model, a step is 2^coarseness of its matrix's size on average. `offset` is the mean bias."""
+        price = 2 ** (coarseness - (offset if self.informed else self.bias))
+        # The floor keeps an outlier's code in range; the ceiling stops rows that calibration missed from blowing up.
+        least, greatest = max(1e-35, np.abs(self.weight).max() / 2**16), 1.1 * self.rms
+        limits = np.array([price, least, greatest], np.float32).tolist()
+        scales = [eighths(reach) for reach in self.reach]
+        steps = trellis_steps(limits, *scales)
+        levels, residual = jitted(round_trellis)(self.weight, steps, *self.lower, trellis_branches(), jitted(viterbi))
+        codes = levels >> 1
+        spreads, largest = fit_spreads(codes, steps), max(1, int(np.abs(codes).max()))
+        coder = library("constriction").stream.stack.AnsCoder()
+        coder.encode_reverse(codes.ravel(), *code_model(largest, spreads, steps))
+        side = deflate(*scales, *spreads)
+        blob = TRELLIS_HEAD.pack(*limits, largest, len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
+        values = steps * levels.astype(np.float32)
+        damage = float(np.square(residual / np.outer(*self.reach)).sum() / 2) if self.informed else None
+        return Packed("trellis", blob, fingerprint(values.T if self.tall else values), damage)
+
+
+def decode_trellis(blob: bytes, shape: list[int]) -> np.ndarray:
+    *limits, largest, side_bytes = TRELLIS_HEAD.unpack_from(blob)
+    (m, n), split = sorted(shape), TRELLIS_HEAD.size + side_bytes
+    if not (0 < limits[0] < math.inf and 0 < limits[1] <= limits[2] < math.inf and 0 < largest < 2**20):
+        raise ValueError("impossible steps")  # The coder would panic, which Python cannot catch as an Exception.
+    factors = inflate(blob[TRELLIS_HEAD.size : split], ("<i2", m), ("<i2", n), ("<i2", m), ("<i2", n))
+    steps = trellis_steps(limits, *factors[:2])
+    coder = library("constriction").stream.stack.AnsCoder(np.frombuffer(blob[split:], "<u4").astype(np.uint32))
+    codes = coder.decode(*code_model(largest, factors[2:], steps)).reshape(m, n)
+    values = steps * replay_levels(codes).astype(np.float32)
+    return values.T if shape[0] > shape[1] else values
+
+
+DECODERS: dict[str, Callable[[bytes, list[int]], np.ndarray]] = {
+    "zero": lambda _, shape: np.zeros(shape, np.float32),
+    "float16": lambda blob, shape: inflate(blob, ("<f2", math.prod(shape)))[0].reshape(shape),
+    "rows": decode_rows,
+    "trellis": decode_trellis,
+}
+
+
+def write_artifact(description: Json, weights: Weights, packed: Mapping[str, Packed]) -> bytes:
+    tensors = [[name, list(weights[name].shape), packed[name].kind, len(packed[name].blob)] for name in weights]
+    checksum = digest([packed[name].checksum for name in weights])[:16]
+    header = zlib.compress(json.dumps(description | {"tensors": tensors, "checksum": checksum}).encode(), 9)
+    body = PREAMBLE.pack(ARTIFACT_MAGIC, ARTIFACT_VERSION, len(header)) + header
+    body += b"".join(packed[name].blob for name in weights)
+    return body + hashlib.sha256(body).digest()[:16]
+
+
+def read_artifact(path: Path) -> Json:
+    """The description that `write_artifact` was given, with the decoded tensors under "weights"."""
+    with reading(path, "a model.bin"):
+        raw = path.read_bytes()
+        magic, version, header_bytes = PREAMBLE.unpack_from(raw)
+        need(magic == ARTIFACT_MAGIC, f"{path} is not a model.bin, or its start is damaged.")
+        check_version(path, version, ARTIFACT_VERSION)
+        need(hashlib.sha256(raw[:-16]).digest()[:16] == raw[-16:], f"{path} is cut or damaged. Get a good copy.")
+        at = PREAMBLE.size + header_bytes
+        saved = json.loads(zlib.decompressobj().decompress(raw[PREAMBLE.size : at], 2**22))
+        tensors, saved["weights"] = saved.pop("tensors"), {}
+        claimed = sum(math.prod(max(1, abs(n)) for n in shape) for _, shape, _, _ in tensors)
+        need(claimed <= min(2**31, 2**22 + 1024 * len(raw)), f"{path} claims an absurd {claimed} weights.")
+        for name, shape, kind, size in tensors:
+            values, at = DECODERS[kind](raw[at : at + size], shape), at + size
+            saved["weights"][name] = torch.from_numpy(np.ascontiguousarray(values, np.float32))
+        checksum = digest([fingerprint(weight.numpy()) for weight in saved["weights"].values()])[:16]
+        need(checksum == saved.pop("checksum"), f"{path} does not decode to the weights that were saved.")
+    return saved
+
+
+def search_coarseness(
+    size_at: Callable[[float], int], budget: int, slack: float, start: float, finest: float, slope: float
+) -> float:
+    """The finest coarseness that was seen to fit. `slope` is a first guess at the bytes that one unit of it saves."""
+    sizes: dict[float, int] = {}
+    low, high, x = -math.inf, math.inf, start
+    for attempt in range(30):
+        sizes[x] = size = size_at(x)
+        low, high = (low, x) if size <= budget else (x, high)
+        close = size <= budget and (budget - size <= slack or x <= finest)
+        if close or (attempt >= 12 and high < math.inf) or low > 12:
+            break
+        if attempt:
+            before = list(sizes)[-2]
+            slope = min(2 * slope, max(slope / 4, (sizes[before] - size) / (x - before)))
+        x = max(finest, x + min(4, max(-4, (size - budget + slack / 3) / slope)))  # Aim just under the cap.
+        if not low < x < high:
+            x = (low + high) / 2
+    need(high < math.inf, f"the model needs {min(sizes.values())} bytes and ARTIFACT_BYTES leaves it {budget}.")
+    return max((x for x in sizes if sizes[x] <= budget), key=sizes.__getitem__)
+
+
+def export_weights(
+    job: Job, weights: Weights, curvature: Curvature, description: Json, budget: int
+) -> tuple[bytes, dict[str, Packed]]:
+    """The best artifact of at most `budget` bytes, on every rank. Ranks and threads share the matrices."""
+    world, trellis = job.world, job.cfg.export == "trellis"
+    need(all(w.isfinite().all() for w in weights.values()), "the weights are not finite, so they cannot be exported.")
+    fixed = {name: pack_small(w) for name, w in weights.items() if not is_matrix(name)}
+    for name in (name for name, w in weights.items() if is_matrix(name) and not w.any()):
+        fixed[name] = Packed("zero", b"", fingerprint(np.zeros(weights[name].shape)))
+    names = sorted((name for name in weights if name not in fixed), key=lambda name: -weights[name].numel())
+    coders: dict[str, RowCoder | TrellisCoder] = {}
+    for name in names[world.rank :: world.size]:
+        weight, sides = weights[name].to(world.device), curvature.pop(name, None)
+        levels = INT6_LEVELS if is_block_matrix(name) else INT8_LEVELS
+        coders[name] = TrellisCoder(weight, sides) if trellis else RowCoder(weight, sides, levels)
+        job.log.progress("factorising", len(coders) * world.size / (len(names) + world.size))
+    offset = mean_offset(job, coders, weights)
+    results: dict[float, dict[str, Packed]] = {}
+
+    def size_at(coarseness: float) -> int:
+        results[coarseness] = fixed | encode_all(job, coders, coarseness, offset)
+        size = len(write_artifact(description, weights, results[coarseness]))
+        job.log(f"export_pass:{len(results)} coarseness:{coarseness:.4f} bytes:{size} budget:{budget}")
+        return size
+
+    count = max(1, sum(weights[name].numel() for name in names))
+    spare = budget - sum(len(packed.blob) for packed in fixed.values())
+    # A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart. More than 8 is waste.
+    start, finest = (math.log2(4.13 / 2) - bits if trellis else 0.0 for bits in (min(8, 8 * spare / count), 8))
+    best = results[search_coarseness(size_at, budget, job.cfg.artifact_bytes / 2000, start, finest, count / 8)]
+    return write_artifact(description, weights, best), best
+
+
+def mean_offset(job: Job, coders: Mapping[str, RowCoder | TrellisCoder], weights: Weights) -> float:
+    """Log every rank's notes on its factors, and average their offsets over the weights."""
+    reports = job.world.gather_objects([(name, coder.offset, coder.notes) for name, coder in coders.items()])
+    total = count = 0.0
+    for name, offset, notes in sorted(itertools.chain(*reports)):
+        for note in sorted(set(notes)):
+            job.log.warn(f"{name}: {note}.")
+        if offset is not None:
+            total, count = total + offset * weights[name].numel(), count + weights[name].numel()
+    return total / max(1, count)
+
+
+def encode_all(job: Job, coders: Mapping[str, Any], coarseness: float, offset: float) -> dict[str, Packed]:
+    mine = {}
+    with ThreadPoolExecutor(torch.get_num_threads() if job.cfg.export == "trellis" else 1) as pool:
+        for name, packed in zip(coders, pool.map(lambda coder: coder.encode(coarseness, offset), coders.values())):
+            mine[name] = packed
+            job.log.progress("export pass", len(mine) / len(coders))
+    return {name: packed for part in job.world.gather_objects(mine) for name, packed in part.items()}
+
+
+def smallest_artifact(shapes: Mapping[str, list[int]]) -> int:
+    """Bytes that either method can always meet: 1.5 bits a matrix weight, with all that is stored beside them."""
+    sizes = (
+        math.prod(s) * 1.5 / 8 + sum(s) + 64 if is_matrix(name) else 2 * math.prod(s) for name, s in shapes.items()
+    )
+    return int(sum(sizes)) + 16 * len(shapes) + 1024
+
+
+def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
+    """What a saved model carries: its shape, and the lengths it was made for as defaults for START_FROM."""
+    names = ["recipe", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride", *knob_names("model")]
+    return {
+        "config": {name: getattr(cfg, name) for name in names},
+        "tokenizer": {"name": tokenizer.name, "sha256": tokenizer.sha256, "bos_id": tokenizer.bos_id},
+    }
+
+
+def is_artifact(path: Path) -> bool:
+    with reading(path, "a weights.pt or a model.bin"), path.open("rb") as file:
+        return file.read(2) != b"PK"  # torch.save writes a zip file.
+
+
+def read_model(path: Path) -> Json:
+    """A weights.pt or a model.bin, as "config", "tokenizer" and "weights"."""
+    saved = read_artifact(path) if is_artifact(path) else load_state(path, "golf-weights")
+    with reading(path, "a model that this script can build"):
+        shapes = {name: list(weight.shape) for name, weight in saved["weights"].items()}
+        fits = shapes == weight_shapes(Config.from_env({"START_FROM": str(path)}, saved["config"]))
+        need(fits, f"{path} holds other tensors than this script's model. Use the script that wrote it.")
+    return saved
+
+
+def load_model(path: str | Path) -> tuple[GPT, Json]:
+    """Open a weights.pt or a model.bin in float32 on the CPU. Returns the model and its tokenizer's name and hash."""
+    saved = read_model(Path(path))
+    cfg = Config.from_env({"START_FROM": str(path), "COMPUTE_DTYPE": "float32"}, saved["config"])
+    model = GPT(cfg, saved["tokenizer"]["bos_id"])
+    set_weights(weights_of(model), saved["weights"])
+    return model, saved["tokenizer"]
+
+
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
+
+
+class Interrupts:
+    """SIGTERM and Ctrl-C. While there is unsaved training they only set a flag, which the ranks then agree on."""
+
+    def __init__(self) -> None:
+        self.launched, self.requested, self.unsaved = time.perf_counter(), False, False
+
+    def handle(self, *_: object) -> None:
+        self.requested = True
+        if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
+            os.write(2, b"\ninterrupted; RESUME=1 goes on from the last saved stage\n")
+            os._exit(PAUSED)
+
+    def due(self, cfg: Config) -> bool:
+        return self.requested or 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
+
+
+class Trainer:
+    """All that a step changes, and so all that a checkpoint holds."""
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        self.job, self.model = job, model
+        self.microbatches = plan_microbatches(job.cfg, job.world.rank, job.world.size)
+        self.qat_mix = torch.zeros((), device=job.world.device)
+        for layer in model.blocks.modules():
+            if isinstance(layer, Linear) and job.cfg.late_qat_threshold:
+                layer.qat_mix = self.qat_mix
+        self.reset()
+
+    def reset(self) -> None:
+        self.optimizer, self.averages = Optimizer(self.model, self.job), Averages(self.model, self.job.cfg)
+        self.step, self.seconds, self.cursor = 0, 0.0, (0, 0)
+
+    def batches(self, blocks: np.ndarray) -> list[Batch]:
+        """This rank's part of a step's blocks."""
+        inputs, targets = blocks[:, :-1].ravel(), blocks[:, 1:].ravel()
+        return [
+            make_batch(inputs[at], targets[at], self.model.mask_id, self.job.world.device) for at in self.microbatches
+        ]
+
+    def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
+        """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
+        cfg, total = self.job.cfg, torch.zeros_like(self.qat_mix)
+        self.qat_mix.fill_(plan.qat)
+        for batch in batches:
+            loss = compiled(token_losses, cfg.compile)(self.model, batch, plan.looped).sum() / cfg.train_batch_tokens
+            loss.backward()
+            total += loss.detach()
+        return total
+
+    def update(self, plan: Plan) -> Tensor:
+        """Apply the gradient, and return its norm and the weights'."""
+        length = self.optimizer.step(plan.lr_scale, plan.momentum)
+        self.model.zero_grad()
+        self.averages.update(plan.swa)
+        self.step += 1
+        return torch.stack([length, torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()])
+
+    def state_dict(self) -> Json:
+        parts = {"optimizer": self.optimizer.state_dict(), "averages": self.averages.state_dict()}
+        return parts | {"weights": weights_of(self.model), "position": [self.step, self.seconds, *self.cursor]}
+
+    def load_state_dict(self, state: Json) -> None:
+        set_weights(weights_of(self.model), state["weights"])
+        self.optimizer.load_state_dict(state["optimizer"])
+        self.averages.load_state_dict(state["averages"])
+        self.step, self.seconds, group, offset = state["position"]
+        self.cursor = group, offset
+
+
+class Checkpoints:
+    """Rank 0 writes them in the background. An older one is deleted only when two good ones stand."""
+
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job, self.folder, self.writer = job, folder, ThreadPoolExecutor(1)
+        self.pending: Future[str] | None = None
+        self.last_good: Path | None = None
+
+    def load_newest(self) -> Json | None:
+        for path in sorted(self.folder.glob("checkpoint_*.pt"), reverse=True):
+            try:
+                state, self.last_good = load_state(path, "golf-checkpoint"), path
+                return state
+            except UserError as error:
+                self.job.log.warn(f"falling back past a checkpoint: {error}")
+        return None
+
+    def save(self, trainer: Trainer) -> None:
+        state = trainer.state_dict()
+        if self.job.world.rank == 0:
+            self.finish()
+            path = self.folder / f"checkpoint_{trainer.step:08d}.pt"
+            self.pending = self.writer.submit(self._write, path, host_copy(state))
+
+    def _write(self, path: Path, state: Json) -> str:
+        try:
+            save_state(path, "golf-checkpoint", state)
+            for old in set(self.folder.glob("checkpoint_*")) - {path, self.last_good}:
+                old.unlink()
+        except OSError as error:
+            return f"could not write {path} ({error.strerror}); earlier checkpoints are kept."
+        self.last_good = path
+        return ""
+
+    def busy(self) -> bool:
+        if self.pending and self.pending.done():
+            self.finish()
+        return self.pending is not None
+
+    def finish(self) -> None:
+        if self.pending and (fault := self.pending.result()):
+            self.job.log.warn(fault)
+        self.pending = None
+
+
+def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.ndarray:
+    """For warm-up and rehearsal, which must not learn from real text."""
+    rng = np.random.default_rng(documents)
+    tokens = rng.integers(cfg.vocab_size, size=count)
+    if bos_id >= 0:
+        tokens[tokens == bos_id] = (bos_id + 1) % cfg.vocab_size
+        tokens[rng.integers(count, size=documents)] = bos_id
+    return tokens
+
+
+def check_fused_mlp(cfg: Config, device: torch.device) -> None:
+    need(cfg.model_dim % 8 == cfg._mlp_dim % 8 == 0, "FUSED_MLP=1 needs widths that are multiples of 8.")
+    need(device.type == "cuda" or os.environ.get("TRITON_INTERPRET"), "FUSED_MLP=1 needs a GPU.")
+    load_mlp_kernel()
+    shapes = (200, cfg.model_dim), (cfg._mlp_dim, cfg.model_dim), (cfg.model_dim, cfg._mlp_dim)
+    inputs = [torch.randn(shape, device=device).to(getattr(torch, cfg.compute_dtype)) for shape in shapes]
+    error = mismatch(
+        lambda x, up, down: FusedMLP.apply(x, up, down, cfg.negative_slope),
+        lambda x, up, down: plain_mlp(x, lambda x: x @ up.T, lambda x: x @ down.T, cfg.negative_slope),
+        inputs,
+    )
+    need(error < 0.03, f"the fused MLP is {error:.0%} off the plain one here. Set FUSED_MLP=0.")
+
+
+def plan_graphs(job: Job) -> None:
+    """Raise the compiler's limit on graphs a function, past which it is an error, to what this run will need."""
+    cfg, world = job.cfg, job.world
+    shapes = set() if cfg.start_from else {at.shape for at in plan_microbatches(cfg, world.rank, world.size)}
+    evaluation, spare = 2 + 6 * cfg.ttt_enabled, 8
+    torch._dynamo.config.recompile_limit = (len(shapes) * (1 + bool(cfg.num_loops)) + evaluation) * 2 + spare
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def warm_up(trainer: Trainer) -> None:
+    """Take throwaway steps through every graph, then put everything back."""
+    cfg, model = trainer.job.cfg, trainer.model
+    initial, steps = host_copy(weights_of(model)), max(cfg.warmup_steps, cfg.compile)
+    rounds = list(itertools.product({cfg.num_loops > 0, False}, range(steps)))
+    for done, (looped, i) in enumerate(rounds):
+        tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // (500 << i % 3))
+        plan = plan_step(cfg, 0, 0)._replace(looped=looped, swa=cfg.swa_enabled and cfg.swa_every > 0)
+        trainer.backward(trainer.batches(tokens[None]), plan)
+        trainer.update(plan)
+        trainer.job.log.progress("warm-up", (done + 1) / len(rounds))
+    set_weights(weights_of(model), initial)
+    trainer.reset()
+
+
+class Pace:
+    """Where the time of the steps went, so that a slow machine shows early."""
+
+    def __init__(self, job: Job) -> None:
+        self.job, self.steps, self.waited = job, list[float](), 0.0
+        self.busy = np.zeros(job.world.size)
+
+    def add(self, step: int, seconds: float, waited: float, busy: np.ndarray) -> None:
+        usual = float(np.median(self.steps[-20:])) if self.steps else math.inf
+        if seconds > 3 * usual + 0.5:
+            self.job.log.warn(f"stall at step {step}: {seconds:.1f} s, of which {waited:.1f} s waiting for data.")
+        self.steps.append(seconds)
+        self.waited, self.busy = self.waited + waited, self.busy + busy
+        if len(self.steps) == 50:
+            self.report()
+
+    def report(self) -> None:
+        if not self.steps:
+            return
+        job, busy = self.job, 1000 * self.busy / len(self.steps)
+        job.log(
+            f"pace: median:{1000 * np.median(self.steps):.1f}ms worst:{1000 * max(self.steps):.1f}ms "
+            f"data_wait:{1000 * self.waited:.0f}ms compute_by_rank:{','.join(f'{ms:.1f}' for ms in busy)}ms"
+        )
+        work = [[length for length, _ in hand] for hand in deal_sequences(job.cfg, job.world.size)]
+        for rank, ms in enumerate(busy):
+            fastest = min(other for other, lengths in zip(busy, work) if lengths == work[rank])
+            if ms > 1.2 * fastest + 1:
+                job.log.warn(f"rank {rank} is slow: {ms:.0f} ms a step, where the same work takes {fastest:.0f} ms.")
+
+
+class Loop:
+    """Steps until a limit, the target or an interrupt, with the logging, validation and saving between them."""
+
+    def __init__(self, trainer: Trainer, loader: Loader, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
+        self.trainer, self.loader, self.checkpoints, self.interrupts = trainer, loader, checkpoints, interrupts
+        self.job, self.pace, self.saved_at = trainer.job, Pace(trainer.job), trainer.seconds
+        self.phases: set[str] = set()
+        self.plan = plan_step(self.job.cfg, trainer.step, trainer.seconds)
+        self.upcoming = self._fetch(trainer.cursor)
+        self.clock = Clock(self.job.world, trainer.seconds)
+
+    def _fetch(self, cursor: Cursor) -> tuple[list[Batch], Cursor]:
+        blocks, cursor = self.loader.take(cursor, self.job.cfg.train_batch_tokens // self.loader.block)
+        return self.trainer.batches(blocks), cursor
+
+    def run(self, validate: Callable[[], float]) -> str:
+        """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
+        cfg, trainer = self.job.cfg, self.trainer
+        while trainer.step < cfg.iterations:
+            if out_of_time(cfg, trainer.seconds, self.pace.steps):
+                return "wallclock_cap"
+            interrupted, writing = self._step()
+            if cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations:
+                if not interrupted and validate() <= cfg.target_val_bpb:
+                    return "target_val_bpb"
+                self.clock.start(trainer.seconds)
+            if interrupted or (0 < cfg.checkpoint_every_seconds <= trainer.seconds - self.saved_at and not writing):
+                self.checkpoints.save(trainer)
+                self.saved_at = trainer.seconds
+            if interrupted:
+                return "paused"
+        return "iterations"
+
+    def _step(self) -> tuple[bool, bool]:
+        """One step. Returns whether any rank was interrupted, and whether a checkpoint is still being written."""
+        trainer, cfg, world = self.trainer, self.job.cfg, self.job.world
+        self.plan = plan = plan_step(cfg, trainer.step, trainer.seconds)
+        self._announce(plan)
+        (batches, trainer.cursor), began = self.upcoming, world.stamp()
+        loss, computed = trainer.backward(batches, plan), world.stamp()
+        norms, asked = trainer.update(plan), time.perf_counter()
+        self.upcoming = self._fetch(trainer.cursor)  # The host prepares the next step while the device works.
+        waited = time.perf_counter() - asked
+        numbers = torch.cat([loss[None], norms]).tolist()  # The wait for the device that the clock needs.
+        flags = self.interrupts.due(cfg), self.checkpoints.busy()
+        ranks = world.gather_numbers(*numbers, seconds_between(began, computed), waited, self.clock.read(), *flags)
+        _, grad_norm, weight_norm, _, waited, seconds, interrupted, writing = ranks.max(0).tolist()
+        self.pace.add(trainer.step, seconds - trainer.seconds, waited, ranks[:, 3])
+        trainer.seconds = seconds
+        self._record(float(ranks[:, 0].sum()), grad_norm, weight_norm, waited)
+        return interrupted > 0, writing > 0
+
+    def _announce(self, plan: Plan) -> None:
+        active = {"warmdown": plan.lr_scale < 1, "looping": plan.looped, "swa": plan.swa, "late_qat": plan.qat}
+        for name in (name for name, on in active.items() if on and name not in self.phases):
+            self.phases.add(name)
+            self.job.log(f"{name}:start step:{self.trainer.step} lr_scale:{plan.lr_scale:.4f}")
+            self.job.log.metric("phase", step=self.trainer.step, name=name)
+
+    def _record(self, loss: float, grad_norm: float, weight_norm: float, waited: float) -> None:
+        cfg, log, step, seconds = self.job.cfg, self.job.log, self.trainer.step, self.trainer.seconds
+        finite = math.isfinite(loss + grad_norm + weight_norm)
+        need(finite, f"the loss or its gradient is not finite at step {step}. Lower the learning rates.")
+        log.metric(
+            "step", step=step, train_seconds=seconds, train_loss=loss, lr_scale=self.plan.lr_scale,
+            step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * waited, grad_norm=grad_norm, param_norm=weight_norm,
+        )  # fmt: skip
+        if cfg.train_log_every and (step <= 10 or step % cfg.train_log_every == 0):
+            log(step_line(cfg, step, seconds, f"train_loss:{loss:.4f}"))
+        log.progress("training", self.plan.progress)
+
+
+def step_line(cfg: Config, step: int, seconds: float, figures: str) -> str:
+    ms = 1000 * seconds
+    return f"step:{step}/{cfg.iterations} {figures} train_time:{ms:.0f}ms step_avg:{ms / max(1, step):.2f}ms"
+
+
+def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
+    job.log.metric("val", step=step, train_seconds=seconds, val_loss=score.loss, val_bpb=score.bpb)
+    job.log(step_line(job.cfg, step, seconds, f"val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f}"))
+
+
+def calibration_rows(cfg: Config) -> int:
+    return max(1, 1024 // cfg.train_seq_len)
+
+
+def calibrate(
+    job: Job, model: GPT, loader: Loader, cursor: Cursor, allowed: float, cost: float
+) -> tuple[Curvature, float]:
+    """Curvature from the training data after `cursor`, and the seconds it took. `cost` is a guess at a microbatch's."""
+    cfg, world, rows = job.cfg, job.world, calibration_rows(job.cfg)
+    loader.take(cursor, 1)  # Only after a restart does this wait, for shards that training had in memory.
+    clock, taken = Clock(world, 0), 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal taken
+        wanted, slowest = cfg.gptq_calibration_batches, cost
+        if 2 * cost > allowed:
+            return
+        blocks = loader.take(cursor, -(-wanted * rows * cfg.train_seq_len // loader.block))[0]
+        inputs, targets = cut_sequences(blocks, cfg.train_seq_len)
+        for at in range(world.rank * rows, wanted * rows, world.size * rows):
+            if clock.read() + 2 * slowest > allowed:
+                return
+            began = world.now()
+            yield make_batch(inputs[at : at + rows], targets[at : at + rows], model.mask_id, world.device)
+            taken, slowest = taken + 1, max(slowest, world.now() - began)
+            job.log.progress("calibration", at / rows / wanted)
+
+    curvature = measure_curvature(model, batches(), cfg.export)
+    ranks = world.gather_numbers(taken, clock.read())
+    total, seconds = int(ranks[:, 0].sum()), float(ranks[:, 1].max())
+    job.log(f"calibration: batches:{total}/{cfg.gptq_calibration_batches} on_clock:{1000 * seconds:.0f}ms")
+    if total < cfg.gptq_calibration_batches:
+        job.log.warn("calibration ran out of time. A larger GPTQ_RESERVE_MS would give a better export.")
+    for side in itertools.chain(*curvature.values()):
+        world.sum(side.div_(max(1, total)))()
+    return curvature if total else {}, seconds
+
+
+def rehearse_export(job: Job, model: GPT) -> float:
+    """Calibrate on random tokens, export one matrix and read it back. Returns the seconds of a microbatch."""
+    cfg, world, curvature, seconds = job.cfg, job.world, Curvature(), 0.0
+    if cfg._calibrates:
+        tokens = random_tokens(cfg, model.bos_id, calibration_rows(cfg) * cfg.train_seq_len + 1, 2)
+        batch = make_batch(*cut_sequences(tokens[None], cfg.train_seq_len), model.mask_id, world.device)
+        for _ in range(2):  # The first pass loads kernels, which the real one will find loaded.
+            start = world.now()
+            curvature = measure_curvature(model, [batch], cfg.export)
+            seconds = world.now() - start
+    name = "blocks.0.attn.k.weight"
+    quiet = Job(cfg, World(world.device), Log(silent=True))
+    artifact, _ = export_weights(quiet, {name: weights_of(model)[name]}, curvature, {}, 2**40)
+    with tempfile.TemporaryDirectory() as folder:
+        write_atomically(Path(folder, "model.bin"), artifact)
+        read_artifact(Path(folder, "model.bin"))
+    return seconds
+
+
+def rehearse_evaluation(job: Job, model: GPT, val_tokens: int) -> None:
+    """Score a full and a tail batch of random tokens in each mode that the run will use, which also compiles them."""
+    cfg, ranks = job.cfg, job.world.size
+    quiet = Job(replace(cfg, max_eval_seconds=0), job.world, Log(silent=True))
+    for mode in dict.fromkeys(["plain", final_mode(cfg)]):
+        reader = Reader(job, model, {"sgd": cfg.eval_mode, "lora": "plain"}.get(mode, mode))
+        count = reader.length + (reader.rows * ranks - 1) * reader.stride + 2
+        count = min(val_tokens, max(count, 2 * cfg.ttt_chunk_tokens + 2 if mode == "sgd" else 0))
+        tokens = random_tokens(cfg, model.bos_id, count, 0 if mode == "lora" else count // 500)
+        if mode == "lora":  # A full batch of full windows, and one longer document to end alone.
+            length, rows = cfg.eval_seq_len, min(cfg.ttt_batch_size, reader.rows) * ranks
+            tokens = random_tokens(cfg, model.bos_id, min(val_tokens, (rows + 1) * length), 0)
+            tokens[: rows * length : length] = model.bos_id
+        target_losses(quiet, model, tokens, mode)
+
+
+# ---- Main ------------------------------------------------------------------------------------------------------------
+# Each stage leaves its product on disk and notes it in run.json, so RESUME=1 repeats none that was finished.
+
+RUN_VERSION = 1  # Of run.json and result.json.
+
+
+def describe_machine(world: World, code: bytes) -> Json:
+    device = platform.machine()
+    with suppress(OSError, IndexError):
+        device = Path("/proc/cpuinfo").read_text().split("model name\t: ")[1].splitlines()[0]
+    return {
+        "python": platform.python_version(),
+        "torch": str(torch.__version__),
+        "cuda": torch.version.cuda,
+        "device": torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else device,
+        "device_type": world.device.type,
+        "processes": world.size,
+        "threads": torch.get_num_threads(),
+        "code_sha256": hashlib.sha256(code).hexdigest(),
+    }
+
+
+def claim_folder(cfg: Config) -> Path:
+    """A folder that is this run's alone. The lock lasts as long as the process, however that ends."""
+    root = Path(cfg.out_dir)
+    root.mkdir(parents=True, exist_ok=True)
+    for number in itertools.count(1):
+        folder = root / (cfg.run_id if number == 1 else f"{cfg.run_id}_{number}")
+        with suppress(FileExistsError):
+            if cfg.resume or not folder.with_name(folder.name + ".txt").exists():
+                folder.mkdir(exist_ok=cfg.resume)
+                break
+        need(not cfg.resume, f"{folder} is not a run's folder. Choose another RUN_ID.")
+    try:
+        fcntl.lockf(os.open(folder / "lock", os.O_CREAT | os.O_WRONLY, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)
+    except BlockingIOError:
+        raise UserError(f"another process is running {folder}. Wait for it, or choose another RUN_ID.") from None
+    except OSError as error:
+        print(f"WARNING: cannot lock {folder} ({error.strerror}); start only one run in it.")
+    return folder
+
+
+def read_json(path: Path) -> Json:
+    if not path.exists():
+        return {}
+    with reading(path, "a run's JSON file"):
+        content = json.loads(path.read_bytes())
+        check_version(path, content["format_version"], RUN_VERSION)
+    return content
+
+
+def open_notes(cfg: Config, data: Dataset, folder: Path) -> Json:
+    """run.json: what must not change during this run, and what its finished stages found."""
+    settings = json.loads(json.dumps({name: getattr(cfg, name) for name in knob_names("model", "maths")}))
+    settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
+    notes = read_json(folder / "run.json") or {"format_version": RUN_VERSION, "settings": settings, "resumes": -1}
+    changed = [f"{name.upper()}={old}" for name, old in notes["settings"].items() if settings.get(name, old) != old]
+    need(not changed, f"{folder} was started with {', '.join(changed)}. Restore that, or choose another RUN_ID.")
+    return notes | {"resumes": notes["resumes"] + 1}
+
+
+def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Dataset, Json | None]:
+    """Check all that can be checked without a device. Returns the settings, the data and any START_FROM model."""
+    for warning in misspelt_knobs(env):
+        log.warn(warning)
+    source = env.get("START_FROM", "").strip()
+    saved = read_model(Path(source)) if source else None
+    cfg = Config.from_env(env, saved["config"] if saved else None)
+    data = Dataset(cfg, log)
+    if saved:
+        trained_with = saved["tokenizer"]
+        need(trained_with["sha256"] == data.tokenizer.sha256, f"{source} needs the tokenizer {trained_with['name']}.")
+    cfg = replace(
+        cfg, vocab_size=data.tokenizer.vocab_size, data_path=str(data.folder), tokenizer_path=str(data.tokenizer_path)
+    )
+    least = len(code) + smallest_artifact(weight_shapes(cfg))
+    need(
+        least <= cfg.artifact_bytes or (source and is_artifact(Path(source))),
+        f"ARTIFACT_BYTES={cfg.artifact_bytes} is too small: the script and this model need at least {least}.",
+    )
+    return cfg, data, saved
+
+
+def fit_machine(job: Job) -> Job:
+    """Settle the knobs that depend on the device."""
+    cfg = job.cfg
+    cfg = replace(cfg, micro_batch_tokens=cfg.micro_batch_tokens or fitting_microbatch(cfg, job.world.device))
+    job = replace(job, cfg=cfg)
+    if cfg.compile:
+        plan_graphs(job)
+    if cfg.fused_mlp:
+        check_fused_mlp(cfg, job.world.device)
+    return replace(job, cfg=replace(cfg, attention=choose_backend(job)))
+
+
+def build_model(job: Job, bos_id: int, training: bool) -> GPT:
+    cfg = job.cfg if training else replace(job.cfg, fused_mlp=False)  # Curvature needs to see each Linear called.
+    return GPT(cfg, bos_id, BACKENDS[cfg.attention]()).to(job.world.device)
+
+
+def initial_weights(cfg: Config) -> Weights:
+    model = GPT(cfg)
+    initialise(model)
+    return weights_of(model)
+
+
+class Pipeline:
+    """The stages of a run, and the folder that they share."""
+
+    def __init__(self, job: Job, data: Dataset, folder: Path, code: bytes, interrupts: Interrupts) -> None:
+        self.job, self.data, self.folder, self.code, self.interrupts = job, data, folder, code, interrupts
+        self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, folder))
+        self.description = describe_model(job.cfg, data.tokenizer)
+        self.scorer = build_model(job, data.tokenizer.bos_id, training=False)
+        self.machine, self.microbatch_seconds = describe_machine(job.world, code), 0.0
+        self.paths = {name: folder / name for name in ("weights.pt", "model.bin")}
+
+    @functools.cached_property
+    def loader(self) -> Loader:
+        return Loader(self.job.cfg, self.data)
+
+    def store(self, name: str, write: Callable[[Path], None]) -> None:
+        """Write a file on rank 0. If the disk is full, the temporary folder is better than losing the run."""
+
+        def attempt() -> Path:
+            try:
+                write(path := self.folder / name)
+            except OSError as error:
+                write(path := Path(tempfile.mkdtemp(prefix="golf_"), name))
+                self.job.log.warn(f"could not write to {self.folder} ({error.strerror}); {name} is at {path}.")
+            return path
+
+        self.paths[name] = self.job.world.on_leader(attempt)
+
+    def store_json(self, name: str, content: Json) -> None:
+        self.store(name, lambda path: write_atomically(path, json.dumps(content, indent=1).encode() + b"\n"))
+
+    def note(self, **facts: Any) -> None:
+        self.notes |= facts
+        self.store_json("run.json", self.notes)
+
+    def open_log(self) -> None:
+        job, script = self.job, self.folder / "train_gpt.py"
+        count = sum(weight.numel() for weight in self.scorer.parameters())
+
+        def start() -> None:
+            free, wanted = shutil.disk_usage(self.folder).free, 6 * count
+            need(free > wanted or "training" in self.notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
+            known = script.exists() and script.read_bytes() == self.code
+            job.log.attach(self.folder, "" if known else f"{self.code.decode(errors='replace')}\n{'=' * 100}\n")
+
+        job.world.on_leader(start)
+        job.log(f"log:{self.folder}.txt" + f" resumes:{self.notes['resumes']}" * (self.notes["resumes"] > 0))
+        job.log(f"environment:{json.dumps(self.machine)}")
+        job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
+        job.log(f"data:{json.dumps(self.data.describe())}")
+        job.log(f"model_params:{count}")
+        self.store("train_gpt.py", lambda path: write_atomically(path, self.code))
+        self.note(model_params=count)
+
+    def recover(self, name: str, stage: str) -> Weights | None:
+        """The weights in a finished stage's file, if they are whole."""
+        try:
+            return self.load(name) if stage in self.notes else None
+        except UserError as error:
+            self.job.log.warn(f"repeating the {stage}: {error}")
+            return None
+
+    def load(self, name: str) -> Weights:
+        return self.job.world.on_leader(lambda: read_model(self.paths[name])["weights"])
+
+    def rehearse(self, export: bool) -> None:
+        """Do all that follows training, so that what would fail then fails before the paid minutes."""
+        with self.job.log.timed("rehearsal"):
+            generator = torch.Generator(self.job.world.device).manual_seed(0)
+            for weight in weights_of(self.scorer).values():
+                weight.normal_(0, 0.02, generator=generator)
+            if export:
+                self.microbatch_seconds = rehearse_export(self.job, self.scorer)
+            rehearse_evaluation(self.job, self.scorer, len(self.data.val))
+
+    def score(self, weights: Weights, mode: str) -> Score:
+        set_weights(weights_of(self.scorer), weights)
+        return evaluate(self.job, self.scorer, self.data, mode)
+
+    def start_trainer(self, checkpoints: Checkpoints) -> Trainer:
+        job, world = self.job, self.job.world
+        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id, training=True))
+        state = world.on_leader(checkpoints.load_newest)
+        self.loader.take(tuple(state["position"][2:]) if state else (0, 0), 1)  # A bad shard shows before the compile.
+        set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
+        with job.log.timed("compile_and_warmup"):
+            warm_up(trainer)
+        self.rehearse(export=True)
+        if state:
+            trainer.load_state_dict(state)
+            job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
+        return trainer
+
+    def train(self) -> Weights | None:
+        """The averaged weights, saved as weights.pt; None if the run was paused."""
+        job, checkpoints = self.job, Checkpoints(self.job, self.folder)
+        trainer = self.start_trainer(checkpoints)
+
+        def validate() -> float:
+            with job.log.timed("validation"):
+                score = self.score(trainer.averages.result(), "plain")
+                log_validation(job, trainer.step, trainer.seconds, score)
+            return score.bpb
+
+        graphs, self.interrupts.unsaved = graphs_compiled(), True
+        loop = Loop(trainer, self.loader, checkpoints, self.interrupts)
+        reason = loop.run(validate)
+        checkpoints.finish()
+        loop.pace.report()
+        where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"
+        if reason == "paused":
+            job.log(f"paused: {where}; RESUME=1 RUN_ID={self.folder.name} goes on")
+            job.world.gather_numbers(0)  # Leaving before rank 0 has saved would make torchrun end it.
+            return None
+        if reason != "iterations":
+            job.log(f"stopping_early: {reason} {where}")
+        recompiles = int(job.world.gather_numbers(graphs_compiled() - graphs).max())
+        averaged = "+".join(trainer.averages.means) or "last"
+        job.log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
+        facts = {"stop_reason": reason, "final_lr_scale": loop.plan.lr_scale, "recompiles": recompiles}
+        weights = host_copy(trainer.averages.result())
+        return self.keep(weights, trainer.cursor, steps=trainer.step, loop_seconds=trainer.seconds, **facts)
+
+    def keep(self, weights: Weights, cursor: Cursor, **facts: Any) -> Weights:
+        self.store("weights.pt", lambda path: save_state(path, "golf-weights", self.description | {"weights": weights}))
+        self.note(training=facts, cursor=cursor)
+        self.interrupts.unsaved = False
+        if self.interrupts.requested:
+            self.interrupts.handle()
+        return weights
+
+    def export(self, weights: Weights) -> None:
+        """Calibrate on what is left of the clock, score the floats, and write model.bin."""
+        job, cfg, training = self.job, self.job.cfg, self.notes["training"]
+        curvature, seconds = Curvature(), 0.0
+        set_weights(weights_of(self.scorer), weights)
+        if cfg._calibrates:
+            left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - training["loop_seconds"])
+            allowed, cursor = left if cfg.max_wallclock_seconds else math.inf, tuple(self.notes["cursor"])
+            curvature, seconds = calibrate(job, self.scorer, self.loader, cursor, allowed, self.microbatch_seconds)
+        with job.log.timed("validation"):
+            floats = self.score(weights, "plain")
+            log_validation(job, training["steps"], training["loop_seconds"], floats)
+        with job.log.timed("export"):
+            budget = cfg.artifact_bytes - len(self.code)
+            artifact, packed = export_weights(job, weights, curvature, self.description, budget)
+        self.store("model.bin", lambda path: write_atomically(path, artifact))
+        tensors = [
+            {"name": name, "weights": w.numel(), "bytes": len(packed[name].blob), "damage": packed[name].damage}
+            for name, w in weights.items()
+        ]
+        for row in (row for row in tensors if is_matrix(row["name"])):
+            damage = "" if row["damage"] is None else f" damage:{row['damage']:.2e}"
+            bits = 8 * row["bytes"] / row["weights"]
+            job.log(f"tensor:{row['name']} bytes:{row['bytes']} bits_per_weight:{bits:.3f}{damage}", console=False)
+        self.note(export={"float_plain_bpb": floats.bpb, "calibration_seconds": seconds, "tensors": tensors})
+
+    def finish(self, weights: Weights) -> Json:
+        """Score the weights that were read back from model.bin, and write result.json."""
+        job, cfg, notes, mode = self.job, self.job.cfg, self.notes, final_mode(self.job.cfg)
+        size = job.world.on_leader(lambda: self.paths["model.bin"].stat().st_size)
+        job.log(f"Code size: {len(self.code)} bytes")
+        job.log(f"Total submission size {cfg.export}: {len(self.code) + size} bytes")
+        plain = final = self.score(weights, "plain")
+        log_score(job.log, f"{cfg.export}_roundtrip", plain)
+        if mode != "plain":
+            final = self.score(weights, mode)
+            log_score(job.log, f"{cfg.export}_{LABELS[mode]}", final)
+        steps, loop_seconds = notes["training"]["steps"], notes["training"]["loop_seconds"]
+        seen, data = steps * cfg.train_batch_tokens, self.data.describe()
+        result = {
+            "format_version": RUN_VERSION, "run_id": self.folder.name, "val_bpb": final.bpb, "val_loss": final.loss,
+            "val_tokens": data["val_tokens"], "val_bytes": data["val_bytes"], "artifact_plain_bpb": plain.bpb,
+            "train_seconds": loop_seconds + notes["export"]["calibration_seconds"], "eval_seconds": final.seconds,
+            "tokens_seen": seen, "step_avg_ms": 1000 * loop_seconds / max(1, steps),
+            "tokens_per_second": seen / (loop_seconds or 1), "model_params": notes["model_params"],
+            "bytes_code": len(self.code), "bytes_model": size, "bytes_total": len(self.code) + size,
+            "resumes": notes["resumes"], **notes["training"], **notes["export"],
+        }  # fmt: skip
+        result["verdict"] = {
+            "size": result["bytes_total"] <= cfg.artifact_bytes,
+            "train_time": result["train_seconds"] <= (cfg.max_wallclock_seconds or math.inf),
+            "eval_time": final.seconds <= (cfg.max_eval_seconds or math.inf),
+        }
+        if job.world.device.type == "cuda":
+            job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
+        job.log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
+        report(job.log, result)
+        result |= {"environment": self.machine, "data": data, "config": asdict(cfg)}
+        self.store_json("result.json", result)
+        return result
+
+    def run(self, saved: Json | None) -> Json | None:
+        """Train, export, reload from disk and score, skipping what START_FROM or an earlier launch supplies."""
+        untrained = {
+            "steps": 0,
+            "loop_seconds": 0.0,
+            "stop_reason": "start_from",
+            "final_lr_scale": None,
+            "recompiles": 0,
+        }
+        source = Path(self.job.cfg.start_from)
+        if saved and is_artifact(source):
+            self.store("model.bin", lambda path: write_atomically(path, source.read_bytes()))
+            self.note(training=untrained, export={"float_plain_bpb": None, "calibration_seconds": 0.0, "tensors": []})
+        elif saved and "training" not in self.notes:
+            self.keep(saved["weights"], (0, 0), **untrained)
+        if restored := self.recover("model.bin", "export"):
+            self.rehearse(export=False)
+            return self.finish(restored)
+        if weights := saved["weights"] if saved else self.recover("weights.pt", "training"):
+            self.rehearse(export=True)
+        elif not (weights := self.train()):
+            return None
+        self.export(weights)
+        return self.finish(self.load("model.bin"))
+
+
+LABELS = {"sliding": "sliding_window", "stream": "stream", "sgd": "ttt_sgd", "lora": "ttt_lora"}
+
+
+def log_score(log: Log, label: str, score: Score) -> None:
+    log(f"final_{label} val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f} eval_time:{1000 * score.seconds:.0f}ms")
+    log(f"final_{label}_exact val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}")
+
+
+def report(log: Log, result: Json) -> None:
+    figures = {"size": "bytes_total", "train_time": "train_seconds", "eval_time": "eval_seconds"}
+    verdicts = (f"{k}:{'ok' if ok else 'OVER'}({round(result[figures[k]], 1)})" for k, ok in result["verdict"].items())
+    log(f"verdict: {' '.join(verdicts)} val_tokens:{result['val_tokens']} val_bytes:{result['val_bytes']}")
+    # Some harnesses read the last line with the starter script's label, whatever the codec.
+    log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
+
+
+def run(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
+    code = Path(__file__).read_bytes()
+    cfg, data, saved = prepare(env, log, code)
+    # Beside the logs, not in /tmp: on rented machines that is the disk that lasts.
+    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(cfg.out_dir, ".compile_cache").absolute()))
+    job = fit_machine(Job(cfg, World.join(env, cfg.dist_timeout_seconds), log))
+    folder = job.world.on_leader(lambda: claim_folder(cfg))
+    pipeline = Pipeline(replace(job, cfg=replace(job.cfg, run_id=folder.name)), data, folder, code, interrupts)
+    if result := job.world.on_leader(lambda: read_json(folder / "result.json")):
+        log(f"{folder} is finished")
+        report(log, result)
+    else:
+        pipeline.open_log()
+        result = pipeline.run(saved)
+    if job.world.size > 1:
+        dist.destroy_process_group()
+    if not result:
+        return PAUSED if interrupts.requested else 0
+    return 0 if result["verdict"]["size"] and result["verdict"]["train_time"] else 3  # Evaluation can be redone.
+
+
+def explain(error: Exception) -> str:
+    """The message for a failure that is no bug in this script; "" for any other, which keeps its traceback."""
+    text = str(error).strip().partition("\n")[0]
+    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in text:
+        return f"out of memory. Lower MICRO_BATCH_TOKENS or set RECOMPUTE=1; neither changes the maths. ({text[:200]})"
+    if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text):
+        return f"another rank died, or gave no answer within DIST_TIMEOUT_SECONDS. RESUME=1 goes on. ({text[:300]})"
+    return text if isinstance(error, (UserError, OSError)) else ""
+
+
+def main(env: Mapping[str, str] = os.environ) -> int:
+    """Run with these variables. Returns 0, or 2 on an error, 3 over the size or training limit, 75 if interrupted."""
+    log, interrupts = Log(silent=env.get("RANK", "0") != "0"), Interrupts()
+    handlers = {number: signal.signal(number, interrupts.handle) for number in (signal.SIGTERM, signal.SIGINT)}
+    try:
+        return run(env, log, interrupts)
+    except Exception as error:
+        if not (message := explain(error)):
+            raise
+        log(f"error: {message}", console=False)
+        if env.get("LOCAL_RANK", "0") != "0":
+            signal.signal(signal.SIGTERM, signal.SIG_DFL)
+            time.sleep(2)  # If all ranks fail alike, the first says so and torchrun ends the others.
+        print(f"error: {message}", file=sys.stderr, flush=True)
+        if dist.is_initialized():
+            os._exit(2)  # A normal exit would wait for ranks that may be gone.
+        return 2
+    finally:
+        log.flush()
+        for number, handler in handlers.items():
+            signal.signal(number, handler)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

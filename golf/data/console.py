@@ -1,0 +1,29 @@
+"""What the data commands share on the terminal: checked options, notes and progress."""
+
+import argparse
+import sys
+from collections.abc import Callable
+
+from tqdm import tqdm
+
+
+def whole_number(low: int, high: int = sys.maxsize) -> Callable[[str], int]:
+    def parse(word: str) -> int:
+        if not word.replace("_", "").isdecimal() or not low <= int(word.replace("_", "")) <= high:
+            limits = f"of {low} or more" if high == sys.maxsize else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number {limits}")
+        return int(word.replace("_", ""))
+
+    return parse
+
+
+def note(message: str) -> None:
+    tqdm.write(message, file=sys.stderr)
+
+
+def progress(label: str, unit: str, total: int | None = None, initial: int = 0) -> tqdm:
+    """Silent for quick work, and sparing when the output is a log file."""
+    interval = 0.5 if sys.stderr.isatty() else 15
+    return tqdm(
+        desc=label, total=total, initial=initial, unit=unit, unit_scale=True, mininterval=interval, delay=interval
+    )

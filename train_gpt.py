@@ -321,7 +321,8 @@ def derived_defaults(values: Json) -> Json:
 
 
 def parse_knob(spec: Field[Any], text: str) -> Any:
-    kind, text = type(spec.default), text.strip()
+    kind: Any = type(spec.default)
+    text = text.strip()
     try:
         if kind is bool:
             return {"0": False, "1": True, "false": False, "true": True}[text.lower()]
@@ -790,15 +791,18 @@ def fuse_case_tokens(tokens: np.ndarray, space_id: int, sizes: np.ndarray | None
 
 
 def find_data(cfg: Config) -> Path:
-    """DATA_PATH, or the recipe's data in data/datasets here or above, so that a record runs from its own folder."""
+    """DATA_PATH, or what the settings ask for in data/datasets: here, or above the script, as for a record's."""
     if cfg.data_path:
         return Path(cfg.data_path)
     names = RECIPE_DATA[cfg.recipe]
-    if cfg.recipe == "window" and (cfg.vocab_size == 998 or cfg.tokenizer_path.endswith(".vocab")):
+    if cfg.vocab_size == 998 or cfg.tokenizer_path.endswith(".vocab") or cfg.tokenizer_meta_path:
         names = (SCYLLA,)
-    elif cfg.recipe == "window" and (cfg.vocab_size == 1024 or cfg.tokenizer_path):
-        names = (SP1024,)
-    folders = [root / "data/datasets" / name for root in (Path(), *Path.cwd().parents) for name in names]
+    elif cfg.vocab_size in (1024, 4096, 8192) and cfg.recipe != "cpu" and (cfg.vocab_size, *names) != (8192, CASEOPS):
+        names = (f"fineweb10B_sp{cfg.vocab_size}",)
+    elif cfg.tokenizer_path:
+        names = names[-1:]
+    roots = (Path(), *Path(__file__).absolute().parents)
+    folders = [root / "data/datasets" / name for name in names for root in roots]
     return next((folder for folder in folders if folder.is_dir()), Path("data/datasets") / names[-1])
 
 
@@ -1137,12 +1141,14 @@ BACKENDS: dict[str, Callable[[], Attend]] = {  # Fastest first.
 }
 
 
-def mismatch(candidate: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: Sequence[Tensor]) -> float:
+def mismatch(
+    candidate: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: list[Tensor], *rest: Any
+) -> float:
     """The largest relative error in a kernel's output and gradients, against a reference in float32."""
     results = []
     for function, dtype in ((candidate, inputs[0].dtype), (reference, torch.float32)):
         leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
-        out = function(*leaves)
+        out = function(*leaves, *rest)
         direction = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
         results.append([out.detach(), *torch.autograd.grad((out * direction).sum(), leaves)])
     errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in zip(*results)])
@@ -1160,8 +1166,7 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
         if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
         for window, marks in itertools.product((0, 3), (None, bounds) if cfg.doc_mask else (None,)):
-            ours, dense = (functools.partial(f, window=window, bounds=marks) for f in (attend, attend_dense))
-            if (error := mismatch(ours, dense, inputs)) > 0.03:
+            if (error := mismatch(attend, attend_dense, inputs, window, marks)) > 0.03:
                 return f"it is {error:.0%} off the reference"
     except Exception as error:
         return f"{type(error).__name__}: {error}".splitlines()[0][:100]
@@ -1257,7 +1262,7 @@ class Attention(nn.Module):
 
     def forward(self, x: Tensor, context: Context) -> Tensor:
         q, k, v = self.q(x), self.k(x), self.v(x)
-        if self.value_scale is not None:
+        if self.value_scale is not None and context.values is not None:
             v = v + self.value_scale.to(x.dtype) * context.values
         q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))
         q, k = rotate(norm(q), context.rotation) * self.q_gain.to(x.dtype), rotate(norm(k), context.rotation)
@@ -1454,7 +1459,8 @@ class GPT(nn.Module):
         x = self.embed(tokens, self.bos_id, self.dtype)
         values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
         context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback)
-        route, skips, lane = self.routes[looped], [], None
+        route, lane = self.routes[looped], None
+        skips: list[Tensor] = []
         for depth, layer in enumerate(route):
             block, descending = self.blocks[layer], depth < len(route) // 2
             if lane is None and block.opens_lane:
@@ -2236,11 +2242,10 @@ def viterbi(targets: np.ndarray, branches: np.ndarray) -> np.ndarray:
             cost_a, cost_b = cost[a >> 2] + miss[a & 3], cost[b >> 2] + miss[b & 3]
             ahead[state], took[i, state] = min(cost_a, cost_b), cost_b < cost_a
         cost, ahead = ahead, cost
-    state = cost.argmin()
+    at = cost.argmin()
     for i in range(count - 1, -1, -1):
-        branch = np.int64(branches[state, took[i, state]])
-        state, residue = branch >> 2, branch & 3
-        levels[i] = residue + 4 * np.rint((targets[i] - residue) / 4)
+        branch = np.int64(branches[at, took[i, at]])
+        at, levels[i] = branch >> 2, (branch & 3) + 4 * np.rint((targets[i] - (branch & 3)) / 4)
     return levels
 
 
@@ -3137,7 +3142,7 @@ class Pipeline:
             budget = cfg.artifact_bytes - len(self.code)
             artifact, packed = export_weights(job, weights, curvature, self.description, budget)
         self.store("model.bin", lambda path: write_atomically(path, artifact))
-        tensors = [
+        tensors: list[Json] = [
             {"name": name, "weights": w.numel(), "bytes": len(packed[name].blob), "damage": packed[name].damage}
             for name, w in weights.items()
         ]

@@ -1,0 +1,24 @@
+#!/usr/bin/env bash
+# From a fresh machine to a finished run: environment, data, launch. Settings are variables:
+#
+#   SEED=1337 ./run.sh
+#
+# docs/running.md lists those that this script reads, and docs/knobs.md those of train_gpt.py.
+set -euo pipefail
+
+root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+python=${PYTHON:-python3}
+
+if (($#)); then
+    echo "usage: [NAME=value ...] $0    (it takes variables, not arguments; see docs/running.md)" >&2
+    [[ $1 == -h || $1 == --help ]] && exit 0
+    exit 2
+fi
+if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null; then
+    echo "error: $python is missing or older than 3.10. Install a newer one, or name it with PYTHON=." >&2
+    exit 2
+fi
+
+export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
+"$python" -m golf.environment
+exec "$root/.venv/bin/python" -m golf.launch

@@ -1520,8 +1520,8 @@ def is_block_matrix(name: str) -> bool:
 
 
 def softcap(logits: Tensor, cap: float) -> Tensor:
-    """The model's final logits, in float32."""
-    return cap * torch.tanh(logits.float() / cap) if cap else logits.float()
+    """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
+    return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
 
 
 def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -1546,10 +1546,9 @@ class SoftcapLoss(torch.autograd.Function):
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
         def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
             z = softcap(logits, ctx.cap)
-            probabilities = (z - log_totals[:, None]).exp()
             is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
-            slope = grad[:, None] * (1 - (z / ctx.cap).square() if ctx.cap else 1)
-            return (torch.where(is_target, probabilities - 1, probabilities) * slope).to(logits.dtype)
+            surprise = ((z - log_totals[:, None]).exp() - is_target.float()) * grad[:, None]
+            return (surprise * (1 - z * z / ctx.cap**2) if ctx.cap else surprise).to(logits.dtype)
 
         return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
 
@@ -2079,8 +2078,8 @@ TRELLIS_HEAD = struct.Struct("<3f2I")  # Price, least and greatest step, largest
 INPUT_DAMPING, GRADIENT_DAMPING = 0.01, 0.1
 
 
-def input_curvature(layers: Mapping[str, Any], losses: Iterable[Tensor]) -> Curvature:
-    """GPTQ's H, the sum of x x^T over each layer's inputs, for the forward passes that `losses` makes."""
+def input_curvature(layers: Mapping[str, Any], passes: Iterable[Tensor]) -> Curvature:
+    """GPTQ's H, the sum of x x^T over each layer's inputs, in the forward passes that iterating over `passes` makes."""
     curvature = {name: [layer.weight.new_zeros([layer.weight.size(1)] * 2)] for name, layer in layers.items()}
 
     def observe(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
@@ -2089,7 +2088,7 @@ def input_curvature(layers: Mapping[str, Any], losses: Iterable[Tensor]) -> Curv
 
     hooks = [layer.register_forward_pre_hook(functools.partial(observe, name)) for name, layer in layers.items()]
     with torch.no_grad():
-        for _ in losses:
+        for _ in passes:
             pass
     for hook in hooks:
         hook.remove()
@@ -2107,16 +2106,22 @@ def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor])
     return curvature
 
 
-def calibration_losses(model: GPT, batch: Batch, method: str) -> Tensor:
-    return token_losses(model, batch)
+def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
+    """Losses of logits on labels drawn from them. Their gradients give the curvature of the KL divergence."""
+    generator = torch.Generator().manual_seed(0)
+    for logits in passes:
+        totals = softcap(logits.detach(), cap).softmax(-1).cumsum(-1)
+        draws = torch.rand(*logits.shape[:2], 1, generator=generator).to(logits.device) * totals[..., -1:]
+        yield cross_entropy(logits, torch.searchsorted(totals, draws)[..., 0], cap)
 
 
 def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curvature:
-    losses = (calibration_losses(model, batch, method) for batch in batches)  # Eager: hooks miss compiled code.
+    logits = (model(batch.inputs, batch.bounds) for batch in batches)  # Eager, since hooks miss compiled code.
     if method == "trellis":
+        losses = sampled_losses(logits, model.cfg.logit_softcap)
         return gradient_curvature({name: w for name, w in model.named_parameters() if is_matrix(name)}, losses)
     layers = {f"{name}.weight": layer for name, layer in model.blocks.named_modules(prefix="blocks")}
-    return input_curvature({name: layer for name, layer in layers.items() if isinstance(layer, Linear)}, losses)
+    return input_curvature({name: layer for name, layer in layers.items() if isinstance(layer, Linear)}, logits)
 
 
 def factorise(curvature: Tensor, damping: float, notes: list[str]) -> tuple[Tensor, Tensor] | None:
@@ -2972,6 +2977,12 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
     return cfg, data, saved
 
 
+def keep_compile_cache(cfg: Config) -> None:
+    """Beside the logs, not in /tmp: on a rented machine that is the disk that lasts."""
+    if cfg.compile:
+        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(cfg.out_dir, ".compile_cache").absolute()))
+
+
 def fit_machine(job: Job) -> Job:
     """Settle the knobs that depend on the device."""
     cfg = job.cfg
@@ -3232,8 +3243,7 @@ def report(log: Log, result: Json) -> None:
 def run(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     code = Path(__file__).read_bytes()
     cfg, data, saved = prepare(env, log, code)
-    # Beside the logs, not in /tmp: on rented machines that is the disk that lasts.
-    os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(cfg.out_dir, ".compile_cache").absolute()))
+    keep_compile_cache(cfg)
     job = fit_machine(Job(cfg, World.join(env, cfg.dist_timeout_seconds), log))
     folder = job.world.on_leader(lambda: claim_folder(cfg))
     pipeline = Pipeline(replace(job, cfg=replace(job.cfg, run_id=folder.name)), data, folder, code, interrupts)

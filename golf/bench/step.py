@@ -1,0 +1,47 @@
+"""Time our training step beside a stock stack of equal size, on random tokens in the recipe's mix of lengths.
+
+It reads the script's variables:  RECIPE=frontier FUSED_MLP=1 golf bench step
+The stock stack is a transformers Qwen3 with the same windows, under torch.optim.Muon. A looped recipe is timed with
+its loop on. `data` is the host's time to cut and send the batches; a run's log has the wait for the disk.
+"""
+
+import argparse
+import statistics
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+
+from golf.bench.stock import StockTrainer
+from golf.bench.timing import add_timing_arguments, peak_bytes, positive, recipe_job, report, summarise, time_in_turn
+from golf.bench.workload import Workload, with_batch
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--tokens", type=positive, help="in a step (default: one GPU's share; on a CPU, the least)")
+    parser.add_argument("--no-stock", action="store_true", help="time our step alone")
+    parser.add_argument("--profile", type=Path, metavar="TRACE.json", help="also write a trace of our step")
+    add_timing_arguments(parser, repeats=5)
+
+
+def run(args: argparse.Namespace) -> int:
+    job = with_batch(recipe_job(), args.tokens)
+    world, ours = job.world, Workload(job)
+    rivals: dict[str, tuple[Callable[[], None], torch.nn.Module]] = {"ours": (ours.step, ours.trainer.model)}
+    if not args.no_stock:
+        stock = StockTrainer(job)
+        rivals["stock"] = (lambda: stock.step(ours.batches()), stock.model)
+    seconds = time_in_turn(world, [step for step, _ in rivals.values()], args.repeats)
+    timed, rows = ours.parts[1:], []
+    for (name, (step, model)), times in zip(rivals.items(), seconds):
+        size = sum(weight.numel() for weight in model.parameters())
+        rows.append({"stack": name, "params": size} | summarise(world, times, ours.flops(), peak_bytes(world, step)))
+    if args.profile:
+        args.profile.parent.mkdir(parents=True, exist_ok=True)
+        with torch.profiler.profile() as profile:
+            ours.step()
+        profile.export_chrome_trace(str(args.profile))
+    parts = {part: round(1000 * statistics.median(times[part] for times in timed), 2) for part in timed[0]}
+    speedup = None if args.no_stock else round(rows[1]["median_ms"] / rows[0]["median_ms"], 2)
+    report(args, world, rows, tokens=job.cfg.train_batch_tokens, parts_ms=parts, speedup=speedup)
+    return 0

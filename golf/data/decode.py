@@ -19,8 +19,11 @@ class Decoder:
     def __init__(self, pieces: Sequence[bytes]) -> None:
         self.pieces = np.array([*pieces, b""], dtype=object)
 
-    def __call__(self, ids: Ids) -> bytes:
+    def join(self, ids: Ids) -> bytes:
         return b"".join(self.pieces.take(np.asarray(ids, np.intp), mode="clip").tolist())
+
+    def __call__(self, ids: Ids) -> bytes:
+        return self.join(ids)
 
 
 class TokenMonsterDecoder(Decoder):
@@ -29,7 +32,7 @@ class TokenMonsterDecoder(Decoder):
         self.capcode_level = capcode_level
 
     def __call__(self, ids: Ids) -> bytes:
-        return capcode.decode(super().__call__(ids), self.capcode_level)
+        return capcode.decode(self.join(ids), self.capcode_level)
 
 
 def piece_bytes(model: SentencePieceProcessor, index: int, space: str = " ") -> bytes:
@@ -48,11 +51,10 @@ class SentencePieceDecoder(Decoder):
         self.adds_space = model.normalize("a").startswith(SPACE)
 
     def __call__(self, ids: Ids) -> bytes:
-        join = super().__call__
         if not self.adds_space:
-            return join(ids)
+            return self.join(ids)
         documents = np.split(np.asarray(ids), np.flatnonzero(np.isin(ids, self.controls)))
-        return b"".join(join(document).removeprefix(b" ") for document in documents)
+        return b"".join(self.join(document).removeprefix(b" ") for document in documents)
 
 
 class CaseOpsDecoder(SentencePieceDecoder):
@@ -69,7 +71,7 @@ def decoder_for(tokenizer_path: str | Path) -> Decoder:
     """A function from ids to bytes, for a SentencePiece .model (CaseOps too, fused or not) or a TokenMonster .vocab."""
     path = Path(tokenizer_path)
     tokenizer = script().load_tokenizer(path)
-    if path.suffix.lower() == ".vocab":
+    if path.suffix == ".vocab":
         return TokenMonsterDecoder(*script().read_tokenmonster(path))
     model = SentencePieceProcessor(model_proto=path.read_bytes())
     return CaseOpsDecoder(model) if tokenizer.caseops else SentencePieceDecoder(model)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 from sentencepiece import SentencePieceProcessor
@@ -11,6 +11,7 @@ from sentencepiece import SentencePieceProcessor
 from golf.data import caseops
 from golf.data.decode import SPACE, CaseOpsDecoder, Decoder, TokenMonsterDecoder, piece_bytes
 from golf.data.filters import fingerprint, is_repetitive
+from golf.data.wordcache import WordCache, words_are_independent
 from golf.errors import UserError, require
 
 
@@ -29,11 +30,10 @@ class Encoded(NamedTuple):
 class SentencePieceEncoder:
     def __init__(self, path: Path) -> None:
         self.model = SentencePieceProcessor(model_proto=path.read_bytes())
-        # Releases that can return arrays spare a Python integer for every token.
-        self.out_type: Any = "numpy" if hasattr(self.model, "EncodeAsNumpy") else int
+        self._encode = WordCache(self.model).encode if words_are_independent(self.model) else self.model.encode
 
     def encode(self, documents: list[bytes]) -> list[np.ndarray]:
-        return [np.asarray(self.model.encode(document, out_type=self.out_type)) for document in documents]
+        return [np.asarray(self._encode(document), np.uint16) for document in documents]
 
 
 class CaseOpsEncoder(SentencePieceEncoder):

@@ -1,0 +1,68 @@
+"""A loopback server that answers as the Hugging Face hub does for data set files, with faults on request."""
+
+import hashlib
+import re
+from collections import defaultdict
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+COMMIT = "c0ffee" * 6 + "1234"
+
+
+def etag(name, content):
+    """SHA-256 for large-file storage, and the git hash for the small files kept in git."""
+    if name.endswith(".json"):
+        return hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
+    return hashlib.sha256(content).hexdigest()
+
+
+class Handler(BaseHTTPRequestHandler):
+    def do_GET(self):
+        match = re.fullmatch(f"/datasets/([^/]+/[^/]+)/resolve/(?:main|{COMMIT})/(.+)", self.path)
+        name = self.path.rpartition("/")[2]
+        self.server.requests.append((self.command, name))
+        content = self.server.files.get(match.groups()) if match else None
+        faults = self.server.faults[self.command, name]
+        fault = faults.pop(0) if faults else None
+        if content is None:
+            self.reply(404, {"X-Error-Code": "EntryNotFound"})
+        elif isinstance(fault, int):
+            self.reply(fault, {"Retry-After": "0"})
+        else:
+            self.send_file(name, content, fault)
+
+    do_HEAD = do_GET
+
+    def send_file(self, name, content, fault):
+        start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        body = content[start:]
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(name, content)}"', "Content-Length": len(body)}
+        if start:
+            headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
+        self.reply(206 if start else 200, headers)
+        if callable(fault):
+            fault()
+        if self.command == "GET":
+            self.wfile.write({"cut": body[: len(body) // 2], "garbled": body[:-1] + b"\xff"}.get(fault, body))
+
+    def reply(self, status, headers):
+        self.send_response(status)
+        for key, value in {"Content-Length": 0, **headers}.items():
+            self.send_header(key, str(value))
+        self.end_headers()
+
+    def log_message(self, *_):
+        """Tests read `requests` instead."""
+
+
+class Hub(ThreadingHTTPServer):
+    request_queue_size = 64
+
+    def __init__(self):
+        super().__init__(("127.0.0.1", 0), Handler)
+        self.url = f"http://127.0.0.1:{self.server_port}"
+        self.files = {}  # (repository, path) -> content
+        self.faults = defaultdict(list)  # (method, file name) -> a status, "cut", "garbled" or a function, per request
+        self.requests = []
+
+    def downloads(self):
+        return sorted(name for method, name in self.requests if method == "GET")

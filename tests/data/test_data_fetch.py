@@ -1,0 +1,245 @@
+"""`golf data fetch` through the real huggingface_hub, against a loopback stand-in for the hub."""
+
+import hashlib
+import json
+import shutil
+import threading
+from types import SimpleNamespace
+
+import huggingface_hub.constants
+import pytest
+from data_support import encode, golf, manifest_of, prose, shard_bytes, visible_files, write_model
+from filelock import FileLock
+from hub_stand_in import Hub
+
+from golf.data import fetch as fetch_module
+from golf.data import hub as hub_module
+
+MAIN, KEVCLARK = "willdepueoai/parameter-golf", "kevclark/parameter-golf"
+CASEOPS, CASEOPS_NAME = "romeerp/parameter-golf-caseops-v1", "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+TRAIN = [f"fineweb_train_{index:06d}.bin" for index in range(3)]
+VAL = "fineweb_val_000000.bin"
+
+
+def listing(name):
+    stats = {"files_train": 3, "files_val": 1, "docs_val": 5, "docs_train": 15}
+    return {
+        "tokenizers": [{"name": "sp", "model_path": "tokenizers/hosted.model"}],
+        "datasets": [{"name": name, "tokenizer_name": "sp", "stats": stats}],
+    }
+
+
+def host(hub, repo, manifest, model):
+    """Serve this manifest, with a few tokens in each shard that it promises."""
+    files = {"manifest.json": json.dumps(manifest).encode()}
+    files.update({tokenizer["model_path"]: model.read_bytes() for tokenizer in manifest["tokenizers"]})
+    for dataset in manifest["datasets"]:
+        folder, tokens = f"datasets/{dataset['name']}", encode(model, prose(1))
+        files[f"{folder}/{VAL}"] = shard_bytes(encode(model, prose(5, seed=1)))
+        files[f"{folder}/fineweb_val_bytes_000000.bin"] = shard_bytes([0, 1])
+        for index in range(dataset["stats"]["files_train"]):
+            files[f"{folder}/fineweb_train_{index:06d}.bin"] = shard_bytes([*tokens, 4 + index])
+    hub.files.update({(repo, f"datasets/{path}"): content for path, content in files.items()})
+
+
+@pytest.fixture
+def hub(tmp_path, monkeypatch):
+    with Hub() as server:
+        # The library reads HF_ENDPOINT once, on import, into these. It also gets no token and sends no telemetry.
+        settings = {
+            "ENDPOINT": server.url,
+            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
+            "HF_HUB_CACHE": str(tmp_path / "cache"),
+            "HF_HUB_OFFLINE": False,
+            "HF_HUB_DISABLE_TELEMETRY": True,
+            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
+        }
+        for name, value in settings.items():
+            monkeypatch.setattr(huggingface_hub.constants, name, value)
+        monkeypatch.setenv("no_proxy", "127.0.0.1")
+        monkeypatch.setattr(hub_module, "WAITS", (0, 0))
+        host(server, MAIN, listing("fineweb10B_sp1024"), write_model(tmp_path / "small.model"))
+        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        yield server
+        server.shutdown()
+
+
+@pytest.fixture
+def fetch(hub, tmp_path):
+    def run(*options, variant="sp1024"):
+        hub.requests.clear()
+        return golf("data", "fetch", variant, "--data-dir", tmp_path / "data", *options)
+
+    return run
+
+
+@pytest.fixture
+def folder(tmp_path):
+    return tmp_path / "data/datasets/fineweb10B_sp1024"
+
+
+def assert_mirrors(hub, folder, names, repo=MAIN):
+    files = visible_files(folder)
+    assert json.loads(files.pop("manifest.json"))["shards"] == {
+        name: {"tokens": len(content) // 2 - 512, "sha256": hashlib.sha256(content).hexdigest()}
+        for name, content in files.items()
+    }
+    assert files == {name: hub.files[repo, f"datasets/datasets/{folder.name}/{name}"] for name in names}
+
+
+def test_a_fetch_leaves_one_copy_that_passes_the_audit(hub, fetch, folder, tmp_path):
+    assert fetch() == 0
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+    assert [split["documents"] for split in manifest_of(folder)["splits"].values()] == [[0, 5], [5, 20]]
+    assert visible_files(tmp_path / "data/tokenizers") == {"hosted.model": (tmp_path / "small.model").read_bytes()}
+    assert len(list(tmp_path.rglob("*.bin*"))) == 4
+    assert not (tmp_path / "cache").exists()
+    assert golf("data", "audit", folder) == 0
+
+
+@pytest.mark.parametrize(
+    ("variant", "repo", "options", "count", "tokenizer"),
+    [
+        ("sp1024", MAIN, [], 80, "fineweb_1024_bpe.model"),
+        ("sp4096", KEVCLARK, ["--train-shards", 1], 1, "fineweb_4096_bpe.model"),
+        ("sp8192", KEVCLARK, ["--train-shards", 0], 0, "fineweb_8192_bpe.model"),
+    ],
+)
+def test_the_real_manifests(hub, fetch, tmp_path, reference_data, variant, repo, options, count, tokenizer):
+    manifest = json.loads((reference_data / f"hub/manifest.{repo.split('/')[0]}.json").read_text())
+    host(hub, repo, manifest, tmp_path / "small.model")
+    assert fetch(*options, variant=variant) == 0
+    folder = tmp_path / f"data/datasets/fineweb10B_{variant}"
+    assert_mirrors(hub, folder, [VAL, *(f"fineweb_train_{index:06d}.bin" for index in range(count))], repo)
+    assert manifest_of(folder)["tokenizer"]["file"] == tokenizer
+    assert manifest_of(folder)["splits"]["train"]["documents"] == [50_000, 15_368_808]
+
+
+def test_caseops_brings_its_sidecar(hub, fetch, tmp_path):
+    host(hub, CASEOPS, listing(CASEOPS_NAME), tmp_path / "small.model")
+    assert fetch(variant="CaseOps") == 0
+    names = [VAL, "fineweb_val_bytes_000000.bin", *TRAIN]
+    assert_mirrors(hub, tmp_path / "data/datasets" / CASEOPS_NAME, names, CASEOPS)
+
+
+def test_raw_text(hub, fetch, tmp_path):
+    hub.files[MAIN, "datasets/docs_selected.jsonl"] = b'{"text": "a"}\n'
+    assert fetch(variant="raw") == 0
+    assert visible_files(tmp_path / "data/raw") == {"docs_selected.jsonl": b'{"text": "a"}\n'}
+    assert fetch(variant="raw") == 0
+    assert not hub.requests
+
+
+def test_when_all_is_there_nothing_is_asked_or_read_unless_told_to_rehash(hub, fetch, monkeypatch):
+    assert fetch() == 0
+    hashed, original = [], fetch_module.hash_file
+    monkeypatch.setattr(fetch_module, "hash_file", lambda path: hashed.append(path) or original(path))
+    assert (fetch(), hub.requests, len(hashed)) == (0, [], 0)
+    assert (fetch("--rehash"), hub.requests, len(hashed)) == (0, [], 5)
+
+
+def test_more_shards_are_added_and_fewer_removes_none(hub, fetch, folder):
+    assert fetch("--train-shards", 1) == 0
+    assert_mirrors(hub, folder, [VAL, TRAIN[0]])
+    assert fetch("--train-shards", 2) == 0
+    assert hub.downloads() == [TRAIN[1]]
+    assert fetch("--train-shards", 1) == 0
+    assert_mirrors(hub, folder, [VAL, *TRAIN[:2]])
+
+
+@pytest.mark.parametrize("own_records", [True, False], ids=["fetched here", "from another downloader"])
+def test_only_what_is_damaged_is_fetched_again(hub, fetch, folder, own_records):
+    assert fetch() == 0
+    (folder / TRAIN[0]).write_bytes((folder / TRAIN[0]).read_bytes()[:-1])
+    (folder / TRAIN[1]).write_bytes((folder / TRAIN[1]).read_bytes()[:-2] + b"\x07\x01")
+    (folder / VAL).unlink()
+    for name in () if own_records else (".fetch.json", "manifest.json"):
+        (folder / name).unlink()
+    assert fetch() == 0
+    assert [name for name in hub.downloads() if name != "manifest.json"] == [*TRAIN[:2], VAL]
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+
+
+def test_passing_faults_are_outlasted(hub, fetch, folder):
+    hub.faults["GET", TRAIN[0]] = ["cut"]
+    hub.faults["GET", TRAIN[1]] = [429, 503]
+    hub.faults["GET", TRAIN[2]] = ["garbled"]
+    hub.faults["HEAD", VAL] = [429, 503, None, 503]
+    hub.faults["GET", "manifest.json"] = [503, "garbled"]
+    assert fetch() == 0
+    assert not any(hub.faults.values())
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+
+
+@pytest.mark.parametrize(("fault", "message"), [(503, "503"), ("garbled", "the hub's hash"), (404, "answers 404")])
+def test_a_lasting_fault_leaves_an_unfinished_folder_and_the_next_run_goes_on(
+    hub, fetch, folder, capsys, fault, message
+):
+    hub.faults["GET", TRAIN[2]] = [fault] * 3
+    assert fetch("--workers", 1) == 2
+    assert message in capsys.readouterr().err.splitlines()[-1]
+    assert {"INCOMPLETE", TRAIN[0], TRAIN[1]} <= visible_files(folder).keys() <= {"INCOMPLETE", VAL, *TRAIN[:2]}
+    hub.faults.clear()
+    assert fetch() == 0
+    assert not set(TRAIN[:2]) & set(hub.downloads())
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+
+
+def test_downloads_run_side_by_side(hub, fetch):
+    all_under_way = threading.Barrier(3, timeout=60)
+    for name in TRAIN:
+        hub.faults["GET", name] = [all_under_way.wait]
+    assert fetch("--workers", 3) == 0
+    assert not all_under_way.broken
+
+
+def test_a_hosted_shard_with_a_wrong_header_is_refused(hub, fetch, folder, capsys):
+    hub.files[MAIN, f"datasets/datasets/{folder.name}/{TRAIN[0]}"] += b"\0\0"
+    assert fetch() == 2
+    assert TRAIN[0] in capsys.readouterr().err
+    assert "INCOMPLETE" in visible_files(folder)
+
+
+def test_free_space_is_checked_before_any_shard_is_fetched(hub, fetch, monkeypatch, capsys):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=5000))
+    assert fetch() == 2
+    assert "fewer --train-shards" in capsys.readouterr().err
+    assert hub.downloads() == ["manifest.json"]
+
+
+def test_a_second_fetch_waits_for_the_first(hub, fetch, folder, monkeypatch):
+    folder.mkdir(parents=True)
+    lock, notes = FileLock(folder / ".lock"), []
+    lock.acquire()
+    monkeypatch.setattr(fetch_module, "note", lambda text: notes.append((text, list(hub.requests))) or lock.release())
+    assert fetch() == 0
+    assert notes[0] == (f"Waiting for another golf command that is writing to {folder}", [])
+
+
+@pytest.mark.parametrize(
+    ("variant", "options", "message"),
+    [
+        ("sp2048", [], "The variants are sp1024, sp4096, sp8192, caseops, raw."),
+        ("scylla", [], "golf data build"),
+        ("sp1024", ["--train-shards", 4], "has 3 training shards"),
+        ("sp4096", [], "It has: fineweb10B_other"),
+        ("caseops", [], "answers 404"),
+        ("raw", ["--train-shards", 1], "one file"),
+    ],
+)
+def test_what_is_not_hosted_fails_at_once(hub, fetch, tmp_path, capsys, variant, options, message):
+    host(hub, KEVCLARK, listing("fineweb10B_other"), tmp_path / "small.model")
+    assert fetch(*options, variant=variant) == 2
+    assert message in capsys.readouterr().err
+    assert set(hub.downloads()) <= {"manifest.json"}
+
+
+@pytest.mark.parametrize(
+    ("name", "content"),
+    [("manifest.json", '{"format": "golf-dataset", "version": 1, "recipe": {}}'), ("fineweb_train_000009.bin", "mine")],
+)
+def test_the_users_own_data_is_left_alone(fetch, folder, name, content):
+    folder.mkdir(parents=True)
+    (folder / name).write_text(content)
+    assert fetch() == 2
+    assert visible_files(folder) == {name: content.encode()}

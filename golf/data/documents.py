@@ -10,8 +10,9 @@ from golf.data.inputs import Input, open_binary, open_text
 from golf.data.jsonstream import BadInput, JsonRecords
 from golf.errors import UserError, require
 
-MAX_DOCUMENT_BYTES = 4_000_000  # SentencePiece needs about 100 bytes of memory for each byte of a document.
+MAX_DOCUMENT_BYTES = 4_000_000  # SentencePiece can need 50 bytes of memory for each byte of a document.
 USUAL_FIELDS = ("content", "contents", "body", "document", "raw_content", "article", "story", "code")
+_LABEL = re.compile("(^|_)(id|url)$", re.IGNORECASE)  # Never taken for the text unless asked for.
 _TOO_LONG = f"the document is over the limit of {MAX_DOCUMENT_BYTES:,} bytes. Split it (a text file: with --separator)."
 _LEADING_BLANK_LINES = re.compile(r"(?:[ \t]*\n)*")
 
@@ -39,13 +40,13 @@ def _choose_field(is_string: Mapping[str, bool], asked: str | None) -> str:
     if asked is not None:
         found = [asked] if asked in is_string else _named(is_string, [asked.strip().casefold()])
     else:
-        strings = [name for name, string in is_string.items() if string]
+        strings = [name for name, string in is_string.items() if string and not _LABEL.search(name)]
         found = _named(is_string, ["text"]) or _named(strings, USUAL_FIELDS) or strings
     if len(found) == 1:
         return found[0]
     if found:
         raise BadInput(f"the text could be in any of {found}. Choose with --text-field.")
-    missing = "no field holds a string" if asked is None else f'there is no field "{asked}"'
+    missing = "no field holds the text" if asked is None else f'there is no field "{asked}"'
     raise BadInput(f"{missing}; the fields are {list(is_string)}. Give each record its text, or see --text-field.")
 
 
@@ -86,14 +87,15 @@ class Reader:
                 raise UserError(f"{path}, line {records.line}: {error}") from None
 
     def _texts(self, records: Iterable[Any]) -> Iterator[object]:
-        """A file's first record settles the field, so that a record without it cannot pass off its URL as text."""
-        field = self.text_field
+        """A file's records must agree on the field, so that one without its text cannot pass off its title as that."""
+        field, names = "", None
         for record in records:
-            if isinstance(record, dict):
-                if field is None or field not in record:
-                    field = _choose_field({name: isinstance(value, str) for name, value in record.items()}, field)
-                record = record[field]
-            yield record
+            if isinstance(record, dict) and record.keys() != names:
+                found = _choose_field({name: isinstance(value, str) for name, value in record.items()}, self.text_field)
+                if names and not _named([found], [field.strip().casefold()]):
+                    raise BadInput(f'the text seems to be in "{found}", but earlier in "{field}". Use one field.')
+                field, names = found, record.keys()
+            yield record[field] if isinstance(record, dict) else record
 
     def _parquet(self, path: Path) -> Iterator[bytes]:
         arrow, parquet = require("pyarrow", "parquet"), require("pyarrow.parquet", "parquet")

@@ -3,6 +3,7 @@
 import heapq
 import io
 from collections.abc import Iterable, Iterator
+from itertools import chain
 from typing import Any
 
 from sentencepiece import SentencePieceTrainer
@@ -13,6 +14,7 @@ from golf.data.filters import fingerprint
 from golf.errors import UserError
 
 SENTENCE_CHARACTERS = 1000  # The trainer silently skips a sentence of more than 4,192 bytes.
+_WITH_SPACE = "a a"  # Older trainers abort the process if a required character never occurs.
 _CHALLENGE = {
     "model_type": "bpe",
     "character_coverage": 0.999,
@@ -62,7 +64,7 @@ def train_model(documents: Iterable[bytes], vocab_size: int, case_ops: bool, nor
     model = io.BytesIO()
     try:
         SentencePieceTrainer.train(
-            sentence_iterator=(sentence for text in texts for sentence in _sentences(text)),
+            sentence_iterator=(sentence for text in chain(texts, [_WITH_SPACE]) for sentence in _sentences(text)),
             model_writer=model,
             vocab_size=vocab_size,
             user_defined_symbols=list(caseops.MARKERS) if case_ops else [],

@@ -57,7 +57,7 @@ SAME = {
     "pretty-records.jsonl": "\n".join(json.dumps({"text": text}, indent=2) for text in TEXTS),
     "capital.jsonl": lines("Text", url="u"),
     "usual-name.jsonl": lines("content", url="u"),
-    "only-string.jsonl": lines("essay", id=1),
+    "only-string.jsonl": lines("essay", doc_id="a", year=1),
     "a.jsonl.gz": gzip.compress(lines().encode()),
     "a.jsonl.xz": lzma.compress(lines().encode("utf-16")),
     "a.jsonl.bz2": bz2.compress(lines().encode()),
@@ -75,7 +75,8 @@ BROKEN = {
     "surrogate.jsonl": ('{"text": "\\ud83d"}', "line 1: not valid Unicode"),
     "cut-utf16.jsonl": (lines().encode("utf-16")[:-1], "not valid utf-16"),
     "null.jsonl": (lines() + '{"text": null}', "line 4: the text is null"),
-    "missing.jsonl": (lines() + '{"url": "u"}', 'line 4: there is no field "text"'),
+    "missing.jsonl": (lines() + '{"url": "u"}', "line 4: no field holds the text"),
+    "missing-first.jsonl": ('{"title": "t"}\n' + lines(title="t"), 'line 2: .*in "text", but earlier in "title"'),
     "two.jsonl": (lines("question", answer="a"), "line 1: .*answer.*question.*--text-field"),
     "two-cases.jsonl": (lines(Text="a"), "line 1: .*--text-field"),
     "twice.jsonl": ('{"text": "a", "text": "b"}', 'line 1: the field "text" appears twice'),
@@ -121,6 +122,8 @@ def test_a_separator_cuts_a_text_file(tmp_path):
 
 def test_options_settle_what_is_ambiguous(tmp_path):
     assert read(tmp_path / "a.jsonl", lines("Question", text="a"), text_field="question") == DOCUMENTS
+    with pytest.raises(UserError, match='there is no field "answer"'):
+        read(tmp_path / "a.jsonl", text_field="answer")
     assert read(tmp_path / "a.txt", lines(), format="json") == DOCUMENTS
     assert read(tmp_path / "a.txt", format="text") == [lines().rstrip().encode()]
 

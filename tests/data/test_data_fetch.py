@@ -7,11 +7,13 @@ import threading
 from types import SimpleNamespace
 
 import huggingface_hub.constants
+import huggingface_hub.file_download
 import pytest
 from data_support import encode, golf, manifest_of, prose, shard_bytes, visible_files, write_model
 from filelock import FileLock
 from hub_stand_in import Hub
 
+import train_gpt
 from golf.data import fetch as fetch_module
 from golf.data import hub as hub_module
 
@@ -56,6 +58,8 @@ def hub(tmp_path, monkeypatch):
         }
         for name, value in settings.items():
             monkeypatch.setattr(huggingface_hub.constants, name, value)
+            monkeypatch.setattr(huggingface_hub.file_download, name, value, raising=False)  # Older releases copy them.
+        assert huggingface_hub.hf_hub_url(MAIN, "a").startswith(server.url)
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(hub_module, "WAITS", (0, 0))
         host(server, MAIN, listing("fineweb10B_sp1024"), write_model(tmp_path / "small.model"))
@@ -87,7 +91,7 @@ def assert_mirrors(hub, folder, names, repo=MAIN):
     assert files == {name: hub.files[repo, f"datasets/datasets/{folder.name}/{name}"] for name in names}
 
 
-def test_a_fetch_leaves_one_copy_that_passes_the_audit(hub, fetch, folder, tmp_path):
+def test_a_fetch_leaves_one_copy_that_the_audit_and_the_trainer_accept(hub, fetch, folder, tmp_path):
     assert fetch() == 0
     assert_mirrors(hub, folder, [VAL, *TRAIN])
     assert [split["documents"] for split in manifest_of(folder)["splits"].values()] == [[0, 5], [5, 20]]
@@ -95,6 +99,8 @@ def test_a_fetch_leaves_one_copy_that_passes_the_audit(hub, fetch, folder, tmp_p
     assert len(list(tmp_path.rglob("*.bin*"))) == 4
     assert not (tmp_path / "cache").exists()
     assert golf("data", "audit", folder) == 0
+    opened = train_gpt.Dataset(train_gpt.Config(data_path=str(folder)), train_gpt.Log(silent=True))
+    assert (len(opened.train), opened.manifest) == (3, manifest_of(folder))
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def read_json(path: Path, format: str) -> Json:
     if not isinstance(content, dict) or content.get("format") != format:
         return {}
     if content.get("version") != VERSION:
-        raise UserError(f"{path} has version {content.get('version')}; this golf reads {VERSION}. Update golf.")
+        raise UserError(f"{path} has version {content.get('version')!r}; this golf reads {VERSION}. Update golf.")
     return content
 
 

@@ -4,6 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -26,7 +27,7 @@ UNQUANTISED = re.compile(r"pre.?quant|post.?ema|float", re.IGNORECASE)
 # These name a run, place it or say how often it reports. Two runs that differ only here are one experiment.
 BOOKKEEPING = re.compile(
     r"seed|run_id|logfile|resume|(local_)?rank|is_main_process|pattern|\w+_(path|dir|files)"
-    r"|train_log_every|val_loss_every|checkpoint_every_seconds|exit_after_seconds"
+    r"|train_log_every|val_loss_every|checkpoint_every_seconds|exit_after_seconds|dist_timeout_seconds"
 )
 
 
@@ -36,7 +37,9 @@ class RunLog:
 
     path: Path
     config: dict[str, Any]
-    environment: dict[str, Any]  # This and the next two are empty in other scripts' logs.
+    launches: list[
+        dict[str, Any]
+    ]  # The machine and code of each start. Empty in other scripts' logs, like the next two.
     data: dict[str, Any]
     result: dict[str, Any]
     curve: list[dict[str, Any]]  # The step lines, in the form of metrics.jsonl's events.
@@ -52,6 +55,10 @@ class RunLog:
     bytes_source: int | None  # The script's own size, where the log gives that as well.
     device: str | None
     processes: int | None
+
+    @property
+    def environment(self) -> dict[str, Any]:
+        return self.launches[-1] if self.launches else {}
 
     @property
     def seed(self) -> int | None:
@@ -82,7 +89,7 @@ class RunLog:
 
     @property
     def hardware(self) -> str | None:
-        return self.device and f"{self.processes or '?'} x {self.device}"
+        return self.device and describe_hardware(self.device, self.processes)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -93,6 +100,10 @@ class RunLog:
         code = str(self.environment.get("code_sha256", ""))[:12] or f"{self.bytes_code} bytes"
         on_clock = self.config.get("max_wallclock_seconds") != 0
         return {**knobs, "code": code, "data": data, "hardware": self.hardware if on_clock else None}
+
+
+def describe_hardware(device: str, processes: int | None) -> str:
+    return f"{device} ({processes} process{'es' * (processes != 1)})" if processes else device
 
 
 def differing_settings(logs: Sequence[RunLog]) -> list[str]:
@@ -106,23 +117,25 @@ def repeated_seeds(logs: Sequence[RunLog]) -> list[int]:
     return sorted({seed for seed in seeds if seeds.count(seed) > 1})
 
 
+def _tidied(text: str) -> str:
+    """Undoes what terminals, editors and pasting do."""
+    text = COLOUR.sub("", text).replace("\xa0", " ").replace("\t", " ")
+    return "\n".join(line.rstrip() for line in text.split("\n"))
+
+
 def _without_source(text: str) -> str:
     """Scripts log their own source, closed by a rule. Its comments and strings can look like results."""
-    text = COLOUR.sub("", text).replace("\xa0", " ").replace("\t", " ")
-    *closed, last = SEPARATOR.split("\n".join(line.rstrip() for line in text.split("\n")))
-    if re.match(r"\s*environment:\{", last):
-        return last
+    *closed, last = SEPARATOR.split(text)
     return "".join([*(part for part in closed if not SOURCE.search(part)), last])
 
 
-def _json_line(text: str, key: str) -> dict[str, Any]:
-    """The last whole `key:{...}` line. A kill can cut one short."""
-    for line in reversed(re.findall(rf"^ *{key}:(\{{.*)", text, re.MULTILINE)):
-        try:
-            return json.loads(line)
-        except ValueError:
-            continue
-    return {}
+def _json_lines(text: str, key: str) -> list[dict[str, Any]]:
+    """The whole `key:{...}` lines. A kill can cut one short."""
+    found = []
+    for line in re.findall(rf"^ *{key}:(\{{.*)", text, re.MULTILINE):
+        with suppress(ValueError):
+            found.append(json.loads(line))
+    return found
 
 
 def _typed(word: str) -> object:
@@ -187,8 +200,10 @@ def _final_score(text: str) -> tuple[float | None, float | None, float | None]:
 
 
 def parse_log(text: str, path: Path) -> RunLog:
-    text = _without_source(text)
-    environment, data, result = (_json_line(text, key) for key in ("environment", "data", "result"))
+    text = _tidied(text)
+    launches = _json_lines(text, "environment")  # Also those before a resume with an edited script.
+    text, environment = _without_source(text), launches[-1] if launches else {}
+    config, data, result = ([{}, *_json_lines(text, key)][-1] for key in ("config", "data", "result"))
     if result.get("format_version", RESULT_VERSION) != RESULT_VERSION:
         raise UserError(f"{path}: its result has format {result['format_version']}. Update golf to read it.")
     curve = _curve(text)
@@ -197,8 +212,8 @@ def parse_log(text: str, path: Path) -> RunLog:
     calibration = [0.0] if result else _durations(r"collected \d+ Hessians in", text)
     return RunLog(
         path=path,
-        config=_json_line(text, "config") or _printed_config(text),
-        environment=environment,
+        config=config or _printed_config(text),
+        launches=launches,
         data=data,
         result=result,
         curve=curve,

@@ -75,13 +75,13 @@ def check_size(entry: Entry) -> Outcomes:
 def _script_against_logs(entry: Entry, source: bytes) -> Outcomes:
     # A checkout on Windows may have changed the line ends.
     forms = [source, source.replace(b"\r\n", b"\n")]
-    hashes = {log.environment["code_sha256"] for log in entry.logs if "code_sha256" in log.environment}
+    hashes = {str(launch["code_sha256"]) for log in entry.logs for launch in log.launches if "code_sha256" in launch}
     sizes = {log.bytes_code for log in entry.logs if log.bytes_code}
     model = max(
         (log.bytes_total - log.bytes_code for log in entry.logs if log.bytes_total and log.bytes_code), default=0
     )
     if hashes and not hashes <= {hashlib.sha256(form).hexdigest() for form in forms}:
-        yield FAULT, "train_gpt.py is not the file that ran: its SHA-256 differs from the logs'"
+        yield FAULT, "train_gpt.py is not the file that ran, or not the only one: the logs give another SHA-256"
     elif not sizes:
         yield UNCHECKED, "no log gives the size of the code"
     elif sizes <= set(map(len, forms)):

@@ -1,13 +1,16 @@
-"""Made-up entries in the challenge's log forms, and a way to call `golf`, for the tests of its tools."""
+"""Made-up entries in the challenge's log forms, and ways to call `golf` and wait for it, for the tests of its tools."""
 
 import json
 import math
 import statistics
+import time
+from pathlib import Path
 
 from golf.cli import main
 
 OFFICIAL_BYTES = 151_080_891
 TOKENS = 62_021_845
+STAND_IN = Path(__file__).with_name("stand_in.py")
 
 
 def golf(capfd, *words):
@@ -68,3 +71,11 @@ def write_entry(folder, scores=(1.2001, 1.2004, 1.2010), claims=None, **figures)
     (folder / "README.md").write_text(f"Scores {mean:.4f}.\n")
     (folder / "train_gpt.py").write_text("print(1)\n")
     return folder
+
+
+def wait_for(condition, seconds=300):
+    """The bound only keeps a broken test from hanging."""
+    deadline = time.monotonic() + seconds
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        time.sleep(0.1)

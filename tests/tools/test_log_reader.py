@@ -52,7 +52,7 @@ def test_the_form_with_a_block_of_settings():
     log = parse(BLOCK_FORM)
     assert (log.seed, log.val_loss, log.val_bpb, log.val_tokens, log.steps) == (314, 2.78, 1.079, 40_540_160, 4689)
     assert (log.train_seconds, log.calibration_seconds, log.eval_seconds) == (588.1, 3.5, 380.0)
-    assert (log.bytes_code, log.bytes_source, log.hardware) == (20_000, 90_000, "8 x NVIDIA H100 80GB HBM3")
+    assert (log.bytes_code, log.bytes_source, log.hardware) == (20_000, 90_000, "NVIDIA H100 80GB HBM3 (8 processes)")
     assert log.settings["MATRIX_LR"] == 0.022 and not {"SEED", "RUN_ID", "ARTIFACT_DIR"} & log.settings.keys()
     assert log.curve[0]["train_seconds"] == 48
 

@@ -1,0 +1,143 @@
+import json
+import math
+import re
+import shutil
+import statistics
+from pathlib import Path
+
+import pytest
+from entries import OFFICIAL_BYTES, golf, golf_json, refusal, write_entry
+from real_runs import copy_of_runs, edit, unfinish
+from support import SCRIPT, read_result, train
+
+from golf.logs import BOOKKEEPING, read_log
+from train_gpt import knob_names
+
+WHO = ["--name", "Wider MLP / 2", "--author", "Zoë", "--github-id", "zoe", "--date", "2026-04-30"]
+LOG = Path("runs/tiny_seed2.txt")
+
+
+@pytest.fixture
+def runs(dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return copy_of_runs(dataset, Path("runs"))
+
+
+def record(capfd, *words):
+    status, report = golf_json(capfd, "record", "runs", *WHO, *words)
+    assert status == 0
+    return Path(report["folder"]), report["submission"]
+
+
+def refused(capfd, *words):
+    message = refusal(capfd, "record", "runs", *WHO, *words)
+    assert not Path("records").exists()
+    return message
+
+
+def pretend(runs, device=None, official_text=False):
+    """Rewrite scratch copies of the logs as if they came from other hardware or data."""
+    for path in runs.glob("*.txt"):
+        log = read_log(path)
+        if device:
+            edit(path, json.dumps(log.environment), json.dumps(log.environment | {"device": device, "processes": 8}))
+        if official_text:
+            tokens = round(log.val_tokens * OFFICIAL_BYTES / log.data["val_bytes"])
+            edit(path, json.dumps(log.data), json.dumps(log.data | {"val_tokens": tokens, "val_bytes": OFFICIAL_BYTES}))
+
+
+def test_a_cpu_run_is_filed_as_a_non_record_with_the_figures_of_its_runs(runs, capfd):
+    folder, printed = record(capfd)
+    claims = json.loads((folder / "submission.json").read_text(encoding="utf-8"))
+    results = [read_result(runs / f"tiny_seed{seed}") for seed in (1, 2, 3)]
+    scores = [result["val_bpb"] for result in results]
+    assert folder == Path("records/non_record_16mb/2026-04-30_Wider_MLP_2") and claims == printed
+    assert (claims["author"], claims["seeds"], claims["track"]) == ("Zoë", [1, 2, 3], "non_record_16mb")
+    assert claims["val_bpb"] == pytest.approx(statistics.mean(scores), abs=1e-7)
+    assert claims["val_bpb_std"] == pytest.approx(statistics.stdev(scores), abs=1e-7)
+    assert claims["val_loss"] * claims["val_tokens"] / math.log(2) / claims["val_bytes"] == pytest.approx(
+        claims["val_bpb"]
+    )
+    assert claims["bytes_total"] == max(result["bytes_total"] for result in results)
+    assert claims["seed_results"]["2"]["artifact_bytes"] == results[1]["bytes_total"]
+    assert (folder / "train_seed2.log").read_bytes() == LOG.read_bytes()
+    assert (folder / "train_gpt.py").read_bytes() == SCRIPT.read_bytes()
+    assert "sentencepiece" in (folder / "requirements.txt").read_text()
+    readme = (folder / "README.md").read_text(encoding="utf-8")
+    assert all(words in readme for words in ("**Non-record**", f"{scores[2]:.8f}", "ADAM_WD=0.01", "NUM_LAYERS=3"))
+    assert str(Path.cwd().parent) not in readme
+    assert golf_json(capfd, "verify", folder)[1]["warnings"] == ["hardware", "bytes"]
+
+
+@pytest.mark.parametrize(
+    ("device", "official_text", "flags", "track"),
+    [
+        ("NVIDIA H100 80GB HBM3", True, [], "10min_16mb"),
+        ("NVIDIA H100 80GB HBM3", True, ["--non-record"], "non_record_16mb"),
+        ("NVIDIA H100 80GB HBM3", False, [], "non_record_16mb"),
+        ("NVIDIA H200", True, [], "non_record_16mb"),
+    ],
+)
+def test_only_the_challenges_hardware_and_text_make_a_record(runs, capfd, device, official_text, flags, track):
+    pretend(runs, device, official_text)
+    folder, claims = record(capfd, *flags, "--out", "elsewhere", "--blurb", "Why.")
+    assert (folder.parent, claims["track"], claims["blurb"]) == (Path("elsewhere", track), track, "Why.")
+    assert bool(claims["non_record_reasons"]) == (track != "10min_16mb")
+
+
+def test_a_run_inside_its_own_limits_must_also_be_inside_the_challenges(runs, capfd):
+    pretend(runs, "NVIDIA H100", official_text=True)
+    edit(LOG, f'"train_seconds": {read_log(LOG).result["train_seconds"]}', '"train_seconds": 1200')
+    assert "600.000 over the limit" in refused(capfd)
+    assert record(capfd, "--non-record")[1]["seed_results"]["2"]["train_seconds"] == 1200
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"matrix_lr": 0.025', '"matrix_lr": 0.03', r"differ in MATRIX_LR \(0.025 and 0.03\)"),
+        ('"code_sha256": "', '"code_sha256": "0', "differ in code"),
+        ('"fingerprint": "', '"fingerprint": "0', "differ in data"),
+        ('"processes": 1', '"processes": 2', "differ in hardware"),
+        ('"seed": 2', '"seed": 1', "seed 1 is repeated"),
+        ('"size": true', '"size": false', "broke its size limit"),
+        ('"train_time": true', '"train_time": false', "broke its train_time limit"),
+        ('"eval_time": true', '"eval_time": false', "broke its eval_time limit"),
+        ('"start_from": ""', '"start_from": "weights.pt"', "START_FROM"),
+        ("\nenvironment:{", '\nenvironment:{"code_sha256": "0"}\nenvironment:{', "resumed with an edited script"),
+        ("\nTotal submission size int6: ", "\nTotal submission size int6: 1", "two values for bytes_total"),
+    ],
+)
+def test_refusals_name_the_cause_and_write_nothing(runs, capfd, old, new, cause):
+    edit(LOG, old, new)
+    assert re.search(cause, refused(capfd))
+
+
+def test_unfinished_foreign_and_scriptless_runs_are_refused(runs, capfd):
+    assert "not written by" in refusal(capfd, "record", write_entry(Path("entry")), *WHO)
+    for script in runs.glob("*/train_gpt.py"):
+        script.write_text("# edited\n")
+    assert "not the file that ran" in refused(capfd)
+    unfinish(runs / "tiny_seed2")
+    assert "RESUME=1" in refused(capfd)
+
+
+def test_a_record_is_never_overwritten_and_verify_sees_a_swapped_script(runs, capfd):
+    folder, _ = record(capfd)
+    edit(folder / "train_gpt.py", "Train a GPT", "Train a gpt")
+    assert "exists" in refusal(capfd, "record", "runs", *WHO)
+    assert golf_json(capfd, "verify", folder)[1]["faults"] == ["script"]
+
+
+def test_a_resumed_run_is_one_seed_and_says_so(dataset, runs, capfd):
+    shutil.rmtree(runs)
+    train(dataset, "runs")
+    unfinish(runs / "run")
+    train(dataset, "runs", RESUME=1)
+    claims = record(capfd)[1]
+    assert claims["seed_results"]["1337"]["resumes"] == 1 and claims["val_bpb_std"] is None
+    assert golf(capfd, "compare", "runs")[1].splitlines()[1].split()[:2] == ["run", "1"]
+
+
+def test_no_knob_that_changes_the_training_is_taken_for_bookkeeping():
+    assert [name for name in knob_names("model", "maths") if BOOKKEEPING.fullmatch(name)] == ["seed"]

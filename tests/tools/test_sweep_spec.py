@@ -1,0 +1,100 @@
+from pathlib import Path
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from golf.errors import UserError
+from golf.spec import Gate, read_spec
+
+SPEC = """\
+seeds = [3, 1]
+pack = true
+
+[settings]
+MATRIX_LR = 0.02
+swa_enabled = false
+VE_LAYERS = [2, 3]
+
+[gates]
+val_bpb = { min = 1, max = 2.5 }
+steps.min = 10
+
+[slurm]
+time = 90
+sbatch = ["--mem=0"]
+
+[variants.plain]
+
+[variants."lr0.04"]
+settings = { MATRIX_LR = 0.04, VE_LAYERS = [] }
+gates.val_bpb.max = 2
+"""
+
+
+def read(folder, text, encoding="utf-8"):
+    (folder / "trial.toml").write_bytes(text.encode(encoding))
+    return read_spec(folder / "trial.toml")
+
+
+def test_variants_add_to_the_shared_settings_and_gates(tmp_path):
+    spec = read(tmp_path, SPEC)
+    plain, faster = spec.variants
+    assert (spec.seeds, spec.pack, spec.out_dir) == ([3, 1], True, Path("logs/trial"))
+    assert (spec.slurm.time, spec.slurm.sbatch, spec.slurm.nodes) == ("90", ["--mem=0"], 1)
+    assert plain.settings == {"MATRIX_LR": "0.02", "SWA_ENABLED": "0", "VE_LAYERS": "2,3"}
+    assert faster.settings == {"MATRIX_LR": "0.04", "SWA_ENABLED": "0", "VE_LAYERS": ""}
+    assert plain.gates == {"val_bpb": Gate(1, 2.5), "steps": Gate(min=10)}
+    assert (faster.name, faster.gates) == ("lr0.04", {"val_bpb": Gate(max=2), "steps": Gate(min=10)})
+
+
+def test_a_spec_without_variants_is_one_named_after_its_file(tmp_path):
+    assert [variant.name for variant in read(tmp_path, "seeds = [1]").variants] == ["trial"]
+
+
+@pytest.mark.parametrize("encoding", ["utf-8-sig", "utf-16"])
+def test_a_spec_saved_on_windows_reads_the_same(tmp_path, encoding):
+    assert read(tmp_path, SPEC.replace("\n", "\r\n"), encoding) == read(tmp_path, SPEC)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("seeds =", "seed =", "Did you mean seeds"),
+        ("[3, 1]", "[3, 3]", "different whole numbers"),
+        ("[3, 1]", "3", "seeds must be a list"),
+        ("pack = true", 'pack = "no"', "pack must be true or false"),
+        ("pack = true", "format_version = 2", "format_version is 2"),
+        ("pack = true", "processes = -1", "processes must be"),
+        ("pack = true", 'out_dir = "C:\\Users"', "line 2.*Windows path"),
+        ("swa_enabled", "SEED", "sets SEED for each run"),
+        ("swa_enabled", "matrix_lr", "one name twice"),
+        ("false", "2026-04-01", "settings.swa_enabled must be"),
+        ("steps.min", "step.min", "Did you mean steps"),
+        ("steps.min", "steps.least", "gates.steps.least"),
+        ("steps.min", "steps", "needs a bound"),
+        ("min = 1,", 'min = "1",', "must be numbers"),
+        ("min = 1,", "min = 3,", "min above max"),
+        ("time = 90", 'time = "1h"', "not a time limit"),
+        ("time = 90", "node = 2", "Did you mean nodes"),
+        ("[variants.plain]", '[variants."../up"]', "names files"),
+        ("[variants.plain]", "[variants.plain]\nMATRIX_LR = 1", r"under \[variants.plain.settings\]"),
+    ],
+)
+def test_a_slip_is_named(tmp_path, old, new, cause):
+    with pytest.raises(UserError, match=f"trial.toml.*{cause}"):
+        read(tmp_path, SPEC.replace(old, new))
+
+
+KEYS = ["format_version", "out_dir", "script", "processes", "settings", "settings.A", "gates", "gates.steps"]
+KEYS += ["gates.steps.max", "variants", "variants.a", "variants.a.gates", "slurm", "slurm.sbatch", "slurm.time"]
+VALUES = ["1", "-1", "nan", "true", '""', '"a"', "[]", "[1]", "[[]]", "[{}]", "{}", "{a = 1}", "12:00:00"]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@given(st.sampled_from(KEYS), st.sampled_from(VALUES))
+def test_any_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, key, value):
+    try:
+        assert read(tmp_path_factory.getbasetemp(), f"seeds = [1]\n{key} = {value}").variants
+    except UserError as error:
+        assert any(word in str(error) for word in key.split("."))

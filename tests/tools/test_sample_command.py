@@ -1,0 +1,88 @@
+import shutil
+from argparse import Namespace
+from pathlib import Path
+
+import pytest
+import sentencepiece
+import torch
+from entries import golf, refusal
+from real_runs import copy_of_runs
+from support import random_model, tiny_config
+
+import train_gpt as gpt
+from golf.data.decode import decoder_for
+from golf.sample import choose, generate, opening_ids
+
+
+@pytest.fixture
+def run(dataset, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    return copy_of_runs(dataset, tmp_path / "runs") / "tiny_seed1"
+
+
+def sample(capfd, *words):
+    status, out, _ = golf(capfd, "sample", "--tokens", 12, *words)
+    assert status == 0
+    return out
+
+
+def test_greedy_text_is_the_models_likeliest_continuation(run, dataset, capfd):
+    tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(dataset / "tokenizer.model"))
+    model, ids = gpt.load_model(run / "model.bin")[0], tokenizer.encode("Return the café", add_bos=True)
+    for _ in range(12):
+        ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
+    assert sample(capfd, run, "--prompt", "Return the café", "--temperature", 0) == tokenizer.decode(ids) + "\n"
+
+
+def test_each_switch_changes_the_text(run, capfd):
+    plain = sample(capfd, run)
+    assert sample(capfd, run / "model.bin") == plain and plain.startswith(sample(capfd, run, "--tokens", 4)[:-1])
+    switches = [["--seed", 1], ["--temperature", 0.1], ["--top-k", 2], ["--tokens", 4], ["--prompt", "A"]]
+    assert all(sample(capfd, run, *switch) != plain for switch in switches)
+    assert sample(capfd, run / "weights.pt", "--top-k", 1) == sample(capfd, run / "weights.pt", "--temperature", 0)
+
+
+def test_draws_follow_the_tempered_distribution_of_the_top_k():
+    logits, generator = torch.tensor([1.0, 4.0, 2.0, 0.5]).log(), torch.Generator().manual_seed(0)
+    draws = torch.tensor([choose(logits, 0.5, 3, generator) for _ in range(3000)])
+    assert (draws.bincount(minlength=4) / 3000).tolist() == pytest.approx([1 / 21, 16 / 21, 4 / 21, 0], abs=0.02)
+
+
+def test_text_can_outgrow_the_context_and_ends_at_a_document_marker():
+    model, args = (
+        random_model(tiny_config(EVAL_SEQ_LEN=4, EVAL_STRIDE=4)),
+        Namespace(seed=0, tokens=6, temperature=0, top_k=0),
+    )
+    ids = generate(model, [5] * 100, args)  # Longer than the rotary table.
+    assert len(ids) == 106
+    model.bos_id = ids[100]
+    assert generate(model, [5] * 100, args) == [5] * 100
+
+
+def test_the_tokenizer_is_found_by_its_hash(run, dataset, capfd):
+    text, alone = sample(capfd, run), shutil.copy(run / "model.bin", "alone.bin")
+    assert "could not find the tokenizer" in refusal(capfd, "sample", alone)
+    assert "is not the tokenizer" in refusal(capfd, "sample", alone, "--tokenizer", alone)
+    assert sample(capfd, alone, "--tokenizer", dataset / "tokenizer.model") == text
+    shutil.copytree(dataset, Path("data/datasets/any"))
+    assert sample(capfd, alone) == text
+
+
+def test_bad_input(run, capfd):
+    assert "not a model.bin" in refusal(capfd, "sample", run / "result.json")
+    assert "--temperature is nan" in refusal(capfd, "sample", run, "--temperature", "nan")
+    assert "--top-k is -1" in refusal(capfd, "sample", run, "--top-k", -1)
+
+
+@pytest.mark.parametrize("fuse", [0, 1])
+def test_a_caseops_prompt_is_spelt_as_the_model_was_trained(reference_data, fuse):
+    path = next((reference_data / "tokenizers").glob("*caseops*.model"))
+    decoder, model = decoder_for(path), gpt.GPT(tiny_config(VOCAB_SIZE=8192, FUSE_CASE_TOKENS=fuse), bos_id=1)
+    ids = opening_ids("We met NASA in Paris", path, decoder, model)
+    assert decoder(ids) == b"We met NASA in Paris" and sum(8 <= token <= 10 for token in ids) == 2 * fuse
+
+
+def test_a_vocabulary_without_a_marker_starts_from_a_line_end(reference_data):
+    path = reference_data / "scylla" / "candidate.vocab"
+    decoder = decoder_for(path)
+    assert decoder(opening_ids("", path, decoder, gpt.GPT(tiny_config(VOCAB_SIZE=998)))) == b"\n"

@@ -803,7 +803,8 @@ def find_data(cfg: Config) -> Path:
         names = names[-1:]
     roots = (Path(), *Path(__file__).absolute().parents)
     folders = [root / "data/datasets" / name for name in names for root in roots]
-    return next((folder for folder in folders if folder.is_dir()), Path("data/datasets") / names[-1])
+    ready = (folder for folder in folders if any(folder.glob("*.bin")) and not (folder / "INCOMPLETE").exists())
+    return next(ready, Path("data/datasets") / names[-1])
 
 
 def find_tokenizer(cfg: Config, folder: Path, manifest: Json) -> Path:
@@ -2096,14 +2097,21 @@ def input_curvature(layers: Mapping[str, Any], passes: Iterable[Tensor]) -> Curv
 
 
 def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor]) -> Curvature:
-    """Sums of D D^T and D^T D over gradients D. That needs no hook, and is right for tied and looped weights."""
+    """G and H, sums of D D^T and D^T D over gradients D. That needs no hook and suits tied and looped weights."""
     curvature = {name: [weight.new_zeros(n, n) for n in weight.shape] for name, weight in matrices.items()}
     for loss in losses:
         grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()))
         for (rows, columns), grad in zip(curvature.values(), grads):
-            rows.addmm_(grad, grad.T)
-            columns.addmm_(grad.T, grad)
+            add_outer_product(rows, grad)
+            add_outer_product(columns, grad.T)
     return curvature
+
+
+def add_outer_product(total: Tensor, grad: Tensor) -> None:
+    """Add grad @ grad.T with its trace kept but its columns evened out, or a few loud ones would decide it all."""
+    energy = grad.square().sum(0)
+    weight = 1 / (energy + 0.1 * energy.mean() + 1e-30)
+    total.addmm_(grad * (weight * (energy.sum() / (weight @ energy + 1e-30))), grad.T)
 
 
 def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
@@ -2218,7 +2226,7 @@ def decode_rows(blob: bytes, shape: list[int]) -> np.ndarray:
     return codes.reshape(shape) * (steps.astype("<u4") << 16).view("<f4")[:, None]
 
 
-TRELLIS_CODE = (0o13, 0o4)  # Parity checks of Ungerboeck's code.
+TRELLIS_CODE = (0o103, 0o24)  # Parity checks of Ungerboeck's 64-state code. The artifact format depends on them.
 
 
 def trellis_successors() -> np.ndarray:
@@ -2328,7 +2336,7 @@ def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
 
 
 def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
-    scales = (outer_powers(*spreads) / steps).clip(0.01, 1e7).ravel()
+    scales = np.fmin(np.fmax(outer_powers(*spreads) / steps, 0.01), 1e7).ravel()  # Unlike clip, these drop a NaN.
     family = library("constriction").stream.model.QuantizedGaussian(-largest, largest)
     return family, np.full(steps.size, -0.25), scales
 
@@ -2696,7 +2704,7 @@ def graphs_compiled() -> int:
 def warm_up(trainer: Trainer) -> None:
     """Take throwaway steps through every graph, then put everything back."""
     cfg, model = trainer.job.cfg, trainer.model
-    initial, steps = host_copy(weights_of(model)), max(cfg.warmup_steps, cfg.compile)
+    initial, steps = copy.deepcopy(weights_of(model)), max(cfg.warmup_steps, cfg.compile)
     rounds = list(itertools.product({cfg.num_loops > 0, False}, range(steps)))
     for done, (looped, i) in enumerate(rounds):
         tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // (500 << i % 3))

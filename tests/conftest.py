@@ -1,5 +1,6 @@
 """Fixtures for every test file."""
 
+import functools
 import os
 from pathlib import Path
 
@@ -24,3 +25,32 @@ def dataset(tmp_path_factory):
     from support import make_dataset
 
     return make_dataset(tmp_path_factory.mktemp("data") / "tiny")
+
+
+@pytest.fixture
+def traced(monkeypatch):
+    """Make COMPILE=1 trace whole graphs, forward and backward, without the minutes that generating code takes."""
+    import torch
+
+    import train_gpt
+
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    torch.compiler.reset()
+    train_gpt.compiled.cache_clear()
+    with torch._dynamo.config.patch(recompile_limit=8):
+        yield
+    train_gpt.compiled.cache_clear()
+
+
+def pytest_configure(config):
+    # Everything but the GPU tests is written for the CPU, and the script would take any GPU that it sees.
+    if config.option.markexpr != "gpu":
+        os.environ["CUDA_VISIBLE_DEVICES"] = ""
+
+
+def pytest_runtest_setup(item):
+    if item.get_closest_marker("gpu"):
+        import torch
+
+        if not torch.cuda.is_available():
+            pytest.skip("needs a GPU, and `-m gpu`")

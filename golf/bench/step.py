@@ -15,6 +15,7 @@ import torch
 from golf.bench.stock import StockTrainer
 from golf.bench.timing import add_timing_arguments, peak_bytes, positive, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import Workload, with_batch
+from train_gpt import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -32,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         stock = StockTrainer(job)
         rivals["stock"] = (lambda: stock.step(ours.batches()), stock.model)
     seconds = time_in_turn(world, [step for step, _ in rivals.values()], args.repeats)
-    timed, rows = ours.parts[1:], []
+    timed, rows = ours.parts[1:], list[Json]()
     for (name, (step, model)), times in zip(rivals.items(), seconds):
         size = sum(weight.numel() for weight in model.parameters())
         rows.append({"stack": name, "params": size} | summarise(world, times, ours.flops(), peak_bytes(world, step)))

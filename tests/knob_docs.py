@@ -1,0 +1,56 @@
+"""Write docs/knobs.md from the declarations in Config:  .venv/bin/python tests/knob_docs.py"""
+
+import dataclasses
+import inspect
+import re
+from pathlib import Path
+
+import train_gpt as gpt
+
+PAGE = Path(__file__).resolve().parent.parent / "docs/knobs.md"
+INTRODUCTION = """# Knobs
+
+Every knob is an environment variable. `RECIPE` picks a set of defaults and any other variable overrides it. A size,
+count or threshold of 0, or an empty list of layers, turns its feature off. A name close to a knob's gets a warning.
+
+| Scope | Meaning |
+|---|---|
+| model | Defines the network. Saved models carry it, and under `START_FROM` the file's value wins |
+| maths | Changes the result. `RESUME=1` refuses a change, as it does for the model |
+| local | Suits the run to a machine and changes rounding at most |
+
+The default is the `window` recipe's on a GPU. `tests/knob_docs.py` writes this page from `Config`.
+"""
+
+
+def shown(value):
+    if isinstance(value, tuple):
+        return ",".join(map(str, value)) or "none"
+    return f"{value:g}" if isinstance(value, float) else str(int(value) if isinstance(value, bool) else value)
+
+
+def page():
+    specs, lines = {spec.name: spec for spec in dataclasses.fields(gpt.Config)}, [INTRODUCTION.rstrip()]
+    for line in inspect.getsource(gpt.Config).splitlines():
+        if heading := re.fullmatch(r"    # ([\w ]+)", line):
+            lines += [
+                "",
+                f"## {heading[1]}",
+                "",
+                "| Variable | Default | Other recipes | Scope | Meaning |",
+                "|---" * 5 + "|",
+            ]
+        elif declared := re.fullmatch(r"    (\w+): .*_knob\(.*\)  # (.*)", line):
+            spec = specs.pop(declared[1])
+            others = ", ".join(f"{name} {shown(r[spec.name])}" for name, r in gpt.RECIPES.items() if spec.name in r)
+            choices = ", ".join(f"`{choice}`" for choice in spec.metadata["choices"])
+            meaning = declared[2].replace("<", "&lt;") + (f" One of {choices}." if choices else "")
+            lines.append(
+                f"| `{spec.name.upper()}` | {shown(spec.default)} | {others} | {spec.metadata['scope']} | {meaning} |"
+            )
+    assert not specs, f"no comment says what these do: {list(specs)}"
+    return "\n".join(lines) + "\n"
+
+
+if __name__ == "__main__":
+    PAGE.write_text(page())

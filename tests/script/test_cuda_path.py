@@ -1,0 +1,216 @@
+"""What can be proved about the GPU path without a GPU, and the same checks on one."""
+
+import collections
+import dataclasses
+import os
+import re
+import subprocess
+import sys
+
+import numpy as np
+import pytest
+import stand_ins
+import torch
+import torch.distributed as dist
+from support import FRONTIER, process_env, random_model, tiny_config, train
+from torch._subclasses.fake_tensor import FakeTensorMode
+from torch.testing._internal.distributed.fake_pg import FakeStore
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import train_gpt as gpt
+
+COLLECTIVES = [
+    "all_reduce",
+    "reduce_scatter_tensor",
+    "reduce_scatter_single",
+    "all_gather_into_tensor",
+    "all_gather_single",
+]
+
+
+@pytest.fixture
+def group_of_eight(monkeypatch):
+    """A fake group that records each collective, and refuses a tensor off the run's device, as NCCL would."""
+    calls, world = [], {"device": None}
+
+    def recording(name, real):
+        def call(*tensors, async_op=False):
+            assert async_op and all(x.device == world["device"] and x.is_contiguous() for x in tensors), name
+            assert len(tensors) == 1 or max(map(len, tensors)) == 8 * min(map(len, tensors))
+            calls.append(
+                (name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into"), tensors[-1].dtype)
+            )
+            return real(*tensors, async_op=True)
+
+        return call
+
+    def join(device):
+        world["device"] = torch.device(device)
+        return gpt.World(world["device"], 7, 8), calls
+
+    for name in (name for name in COLLECTIVES if hasattr(dist, name)):
+        monkeypatch.setattr(dist, name, recording(name, getattr(dist, name)))
+    dist.init_process_group("fake", rank=7, world_size=8, store=FakeStore())
+    yield join
+    dist.destroy_process_group()
+
+
+@pytest.mark.parametrize("recipe", ["window", "frontier"])
+def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recipe, group_of_eight, monkeypatch):
+    """Fake tensors have no values, so any read of one by the host would raise."""
+    graphs, (world, calls) = [], group_of_eight("cpu")
+    monkeypatch.setattr(
+        gpt,
+        "compiled",
+        lambda function, _: torch.compile(
+            function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False
+        ),
+    )
+    torch.compiler.reset()
+    settings = {"RECIPE": recipe, "VOCAB_SIZE": "8192", "COMPUTE_DTYPE": "bfloat16", "MICRO_BATCH_TOKENS": "98304"}
+    cfg, attend = gpt.Config.from_env(settings), gpt.flash_backend(stand_ins.flash_attention_3())
+    with FakeTensorMode(allow_non_fake_inputs=True):
+        trainer = gpt.Trainer(gpt.Job(cfg, world, gpt.Log(silent=True)), gpt.GPT(cfg, 1, attend))
+        (at,) = trainer.microbatches
+        tokens, bounds = torch.zeros(at.shape, dtype=torch.int64), torch.zeros(192, dtype=torch.int32)
+        plan = gpt.plan_step(cfg, 8000, 590)
+        trainer.backward([gpt.Batch(tokens, tokens, bounds if cfg.doc_mask else None)], plan)
+        unreached = {name.split(".")[-1] for name, weight in trainer.model.named_parameters() if weight.grad is None}
+        trainer.optimizer.adam.step = lambda: None  # torch's fused AdamW has no fake kernel for the CPU.
+        trainer.update(plan)
+    assert unreached <= {"lanes"} and len(graphs) == 1 + 4  # The model, and Newton-Schulz for each shape.
+    narrow = {
+        ("reduce_scatter", torch.bfloat16): 4,
+        ("all_gather", torch.bfloat16): 4,
+        ("all_reduce", torch.bfloat16): 1,
+    }
+    assert collections.Counter(calls) == narrow | {("all_reduce", torch.float32): 1}
+
+
+def test_the_loop_adds_one_collective_and_two_reads_for_the_clock(dataset, group_of_eight, monkeypatch, tmp_path):
+    (world, calls), reads, tolist = group_of_eight("cpu"), [], torch.Tensor.tolist
+
+    class CountReads(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+            reads.extend([function] * (function is torch.ops.aten._local_scalar_dense.default))
+            return function(*args, **kwargs or {})
+
+    cfg = tiny_config(DATA_PATH=dataset)
+    job = gpt.Job(cfg, world, gpt.Log(silent=True))
+    trainer, loader = gpt.Trainer(job, random_model(cfg)), gpt.Loader(cfg, gpt.Dataset(cfg, job.log))
+    loop = gpt.Loop(trainer, loader, gpt.Checkpoints(job, tmp_path), gpt.Interrupts())
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
+    calls.clear()
+    with CountReads():
+        loop._step()
+    assert len(calls) == 11 and reads == ["tolist", "tolist"]
+
+
+@pytest.mark.parametrize("settings", [{}, FRONTIER | {"TTT_ENABLED": 1}, {"TTT_ENABLED": 1, "EXPORT": "trellis"}])
+def test_no_collective_or_operator_gets_a_tensor_off_the_device(dataset, group_of_eight, monkeypatch, settings):
+    """The meta device stands in for a GPU: mixing it with the CPU is an error too. Values are read as ones."""
+    (world, calls), cfg = group_of_eight("meta"), tiny_config(DATA_PATH=dataset, **settings)
+    monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: np.ones(tensor.shape).tolist())
+    monkeypatch.setattr(torch.Tensor, "__bool__", lambda tensor: tensor.is_meta or bool(tensor.item()))
+    monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
+    job = gpt.Job(cfg, world, gpt.Log(silent=True))
+    trainer, scorer = gpt.Trainer(job, gpt.build_model(job, 1, True)), gpt.build_model(job, 1, False)
+    gpt.warm_up(trainer)
+    trainer.state_dict()
+    gpt.calibrate(job, scorer, gpt.Loader(cfg, gpt.Dataset(cfg, job.log)), (0, 0), np.inf, 0)
+    gpt.rehearse_evaluation(job, scorer, 600)
+    assert {name for name, _ in calls} == {"all_reduce", "reduce_scatter", "all_gather"}
+    with pytest.raises(AssertionError):
+        world.sum(torch.zeros(1))
+
+
+def test_the_default_microbatch_is_a_whole_share_on_an_h100_and_less_on_a_small_card(monkeypatch):
+    def tokens(gigabytes, **settings):
+        card = collections.namedtuple("Card", "total_memory")(gigabytes * 1e9)
+        monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
+        return gpt.fitting_microbatch(
+            gpt.Config(**gpt.RECIPES["frontier"], vocab_size=8192, **settings), torch.device("cuda")
+        )
+
+    assert tokens(80) == 98304 > tokens(24) > 6144 and tokens(24, recompute=True) > 2 * tokens(24)
+
+
+INTERPRETED = """
+import torch, train_gpt as gpt
+from support import *
+gpt.load_mlp_kernel()
+for rows, width, hidden, slope in [(1, 8, 8, 0.5), (131, 72, 136, 0.3), (256, 64, 128, 0.0)]:
+    inputs = [torch.randn(shape) for shape in [(rows, width), (hidden, width), (width, hidden)]]
+    plain = lambda x, up, down, slope: torch.nn.functional.leaky_relu(x @ up.T, slope).square() @ down.T
+    print(gpt.mismatch(gpt.FusedMLP.apply, plain, inputs, slope))
+gradients = []
+for fused in (0, 1):
+    cfg = tiny_config(FUSED_MLP=fused, NEGATIVE_SLOPE=0.3, NUM_LAYERS=2, VE_ENABLED=0)
+    gpt.check_fused_mlp(cfg, torch.device("cpu"))
+    model, tokens = random_model(cfg), torch.arange(48).view(2, 24)
+    losses = torch.compile(gpt.token_losses, backend="aot_eager", fullgraph=True) if fused else gpt.token_losses
+    losses(model, gpt.Batch(tokens, tokens, None)).sum().backward()
+    gradients.append(gpt.flat_gradient(list(model.parameters())))
+print(((gradients[0] - gradients[1]).norm() / gradients[0].norm()).item())
+"""
+
+
+def test_the_fused_mlp_matches_the_plain_form_in_the_interpreter():
+    pytest.importorskip("triton")
+    env = process_env({"TRITON_INTERPRET": "1"})
+    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=env, capture_output=True, text=True)
+    errors = [float(word) for word in done.stdout.split()]
+    assert len(errors) == 4 and max(errors) < 1e-5, done.stderr
+
+
+def test_a_wrong_fused_mlp_is_caught_before_training(monkeypatch):
+    monkeypatch.setenv("TRITON_INTERPRET", "1")
+    monkeypatch.setattr(gpt, "load_mlp_kernel", lambda: None)
+    monkeypatch.setattr(gpt.FusedMLP, "apply", lambda x, up, down, _: (x @ up.T).relu().square() @ down.T)
+    with pytest.raises(gpt.UserError, match="FUSED_MLP=0"):
+        gpt.check_fused_mlp(tiny_config(), torch.device("cpu"))
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_fused_mlp_compiles_for_hopper_with_no_spills(backward, tmp_path, monkeypatch):
+    triton = pytest.importorskip("triton")
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    constants, (m, n, k) = gpt.MLP_TILE | {"DEPTH": 512, "BACKWARD": backward}, gpt.MLP_TILE.values()
+    tiles = {"a": (m, k), "b": (n, k), "pre": (m, n), "out": (m, n)}
+    signature = {name: f"tensordesc<bf16[{rows},{columns}]>" for name, (rows, columns) in tiles.items()}
+    signature |= {"columns": "i32", "slope": "fp32"} | dict.fromkeys(constants, "constexpr")
+    source = ASTSource(gpt.load_mlp_kernel(), signature, constants)
+    kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=dict(gpt.MLP_LAUNCH))
+    (tmp_path / "k.ptx").write_text(kernel.asm["ptx"])
+    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
+    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
+    print(kernel.metadata.shared, report)
+    assert "wgmma" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
+    assert " 0 bytes spill stores, 0 bytes spill loads" in report
+    # Two programs must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
+    assert (
+        2 * kernel.metadata.shared <= 232_448 and 2 * 256 * int(re.search(r"Used (\d+) registers", report)[1]) <= 65_536
+    )
+
+
+@pytest.mark.gpu
+def test_the_real_fused_mlp_matches_the_plain_form():
+    gpt.check_fused_mlp(gpt.Config(negative_slope=0.3), torch.device("cuda"))
+    cfg = tiny_config(COMPUTE_DTYPE="bfloat16")
+    plain, fused = (random_model(dataclasses.replace(cfg, fused_mlp=on)).cuda() for on in (False, True))
+    tokens = torch.arange(48, device="cuda").view(2, 24)
+    assert (plain(tokens) - fused(tokens)).norm() < 0.05 * plain(tokens).norm()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    "settings", [{"TTT_ENABLED": 1, "COMPILE": 0}, FRONTIER | {"TTT_ENABLED": 1, "NUM_GPUS_LONG": 0}]
+)
+def test_a_whole_run_on_the_gpu(dataset, tmp_path, settings):
+    result = train(dataset, tmp_path, MODEL_DIM=256, COMPUTE_DTYPE="bfloat16", **settings)
+    assert result["environment"]["device_type"] == "cuda" and result["config"]["attention"] != "chunked"
+    assert result["recompiles"] == 0 and result["val_loss"] < 5
+    assert abs(result["artifact_plain_bpb"] - result["float_plain_bpb"]) < 0.02

@@ -1,0 +1,163 @@
+import itertools
+import math
+
+import numpy as np
+import pytest
+import torch
+import torch.nn.functional as F
+from support import FRONTIER, local_job, random_model, tiny_config
+
+import train_gpt as gpt
+
+VOCAB = 12
+SETTINGS = {
+    "VOCAB_SIZE": VOCAB, "EVAL_SEQ_LEN": 8, "EVAL_STRIDE": 3, "TTT_CHUNK_TOKENS": 16, "TTT_CHUNK_SIZE": 3,
+    "TTT_LR": 0.05, "TTT_EPOCHS": 1, "TTT_LORA_LR": 0.002, "TTT_LORA_RANK": 4, "EVAL_MODE": "sliding",
+    "WINDOW_ATTN_SIZE": 4, "NUM_LAYERS": 2, "VE_LAYERS": 1, "PARALLEL_START_LAYER": 1, "LOOP_END": 0,
+}  # fmt: skip
+MODES = ["plain", "sliding", "stream", "sgd", "lora"]
+
+
+def text(length=45):
+    tokens = np.random.default_rng(0).integers(2, VOCAB, length)
+    tokens[[0, 5, 6, 30]] = 1
+    return tokens
+
+
+def losses(mode, tokens, log=None, **settings):
+    cfg = tiny_config(**FRONTIER | SETTINGS | settings)
+    return gpt.target_losses(local_job(cfg, log), random_model(cfg), tokens, mode)
+
+
+def one_at_a_time(tokens, context_start, lookback=0, **settings):
+    model, tokens = random_model(tiny_config(**FRONTIER | SETTINGS | settings)), torch.from_numpy(tokens)
+    with torch.no_grad():
+        logits = [
+            model(tokens[None, context_start(i) : i + 1], lookback=lookback)[0, -1] for i in range(len(tokens) - 1)
+        ]
+    return F.cross_entropy(30 * torch.tanh(torch.stack(logits) / 30), tokens[1:], reduction="none")
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_windows_cover_each_target_once_with_the_promised_context(seed):
+    rng = np.random.default_rng(seed)
+    length = rng.integers(1, 20)
+    stride, (start, first, end) = rng.integers(1, length + 1), np.sort(rng.integers(90, size=3))
+    windows = gpt.plan_windows(gpt.Window(start, first, end), length, stride)
+    assert [i for window in windows for i in range(window.first, window.end)] == list(range(first, end))
+    assert all(start <= window.start and window.end - window.start <= length for window in windows)
+    assert all(window.first - window.start >= min(length - stride, window.first - start) for window in windows)
+
+
+@pytest.mark.parametrize("masked", [0, 1])
+def test_frozen_modes_match_scoring_one_target_at_a_time(masked):
+    tokens, long = text(), text(140)
+    assert_same(losses("plain", tokens, DOC_MASK=masked), one_at_a_time(tokens, lambda i: i // 8 * 8, DOC_MASK=masked))
+    sliding = one_at_a_time(tokens, lambda i: max(0, math.ceil((i - 7) / 3) * 3), DOC_MASK=masked)
+    assert_same(losses("sliding", tokens, DOC_MASK=masked), sliding)
+    stream = one_at_a_time(long, lambda i: 0 if i < 128 else 121, lookback=7, DOC_MASK=masked)
+    assert_same(losses("stream", long, DOC_MASK=masked), stream)
+
+
+def test_no_layer_of_a_stream_looks_further_back_than_the_evaluation_length():
+    windows, cfg = [], tiny_config(**SETTINGS)
+    model = random_model(cfg, lambda q, k, v, window, bounds: windows.append(window) or q)
+    gpt.target_losses(local_job(cfg), model, text(), "stream")
+    assert windows == [7, 4]
+
+
+@pytest.mark.parametrize("mode", MODES)
+@pytest.mark.parametrize(("position", "token"), [(15, 0), (20, 1), (30, 0), (41, 0)])
+def test_changing_a_token_leaves_every_earlier_loss_as_it_was(mode, position, token):
+    changed = text()
+    changed[position] = token
+    before, after = losses(mode, text()), losses(mode, changed)
+    torch.testing.assert_close(before[: position - 1], after[: position - 1], atol=1e-5, rtol=0)
+    assert before[position - 1] != after[position - 1]
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_the_probabilities_of_all_next_tokens_sum_to_one(mode):
+    tokens, total = text(36), 0
+    for token in range(VOCAB):
+        tokens[23] = token
+        total += losses(mode, tokens)[22].neg().exp().item()
+    assert total == pytest.approx(1, abs=1e-4)
+
+
+@pytest.mark.parametrize("frozen", ["plain", "sliding", "stream"])
+def test_sgd_at_rate_zero_is_the_frozen_score(frozen):
+    assert_same(losses("sgd", text(140), TTT_LR=0, EVAL_MODE=frozen), losses(frozen, text(140)))
+
+
+def test_lora_at_rate_zero_is_each_document_alone_at_equal_context():
+    def context_start(i):
+        document = max(start for start in (0, 5, 6, 30) if start <= i)
+        return max(document, document + ((i - document) // 3 + 1) * 3 - 8)
+
+    assert_same(losses("lora", text(), TTT_LORA_LR=0), one_at_a_time(text(), context_start))
+
+
+def test_lora_treats_documents_independently():
+    whole = losses("lora", text())
+    assert_same(whole[30:], losses("lora", text()[30:]))
+    assert_same(whole, losses("lora", text(), TTT_BATCH_SIZE=1))
+
+
+def test_each_pass_of_a_looped_layer_has_its_own_adapters():
+    cfg = tiny_config(**FRONTIER | SETTINGS)
+    adapted = gpt.with_adapters(random_model(cfg), cfg, documents=2)
+    assert sum(weight.requires_grad for weight in adapted.parameters()) == 2 * (3 * 4 + 1)
+
+
+@pytest.mark.parametrize(("mode", "rate"), [("sgd", "TTT_LR"), ("lora", "TTT_LORA_LR")])
+def test_adaptation_learns_a_repeated_phrase(mode, rate):
+    tokens = np.array([1, *[2, 3, 4, 5] * 20])
+    assert losses(mode, tokens)[40:].mean() < 0.7 * losses(mode, tokens, **{rate: 0})[40:].mean()
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "sgd TTT_MOMENTUM 0", "sgd TTT_EPOCHS 2", "sgd TTT_CHUNK_TOKENS 8", "lora TTT_LORA_RANK 2",
+        "lora TTT_LORA_ALPHA 9", "lora TTT_K_LORA 1", "lora TTT_BETA2 0.1", "lora TTT_WEIGHT_DECAY 50",
+        "lora TTT_CHUNK_SIZE 2", "sliding EVAL_STRIDE 2", "stream EVAL_SEQ_LEN 6",
+    ],
+)  # fmt: skip
+def test_each_switch_changes_the_score(switch):
+    mode, name, value = switch.split()
+    assert (losses(mode, text()) - losses(mode, text(), **{name: value})).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("mode", ["sgd", "lora"])
+def test_adaptation_stops_in_time_and_says_so(mode, monkeypatch, capsys):
+    ticks = itertools.count()
+    monkeypatch.setattr(gpt.time, "perf_counter", lambda: float(next(ticks)))  # Each look at the clock takes a second.
+    monkeypatch.setattr(gpt.World, "now", lambda _: 0.0)
+    adapted = losses(mode, text(140), MAX_EVAL_SECONDS=0)
+    ticks = itertools.count()
+    cut = losses(mode, text(140), gpt.Log(), MAX_EVAL_SECONDS=12)
+    frozen = int(capsys.readouterr().out.split("MAX_EVAL_SECONDS: ")[1].split()[0])
+    assert 0 < frozen < 139 and (cut > 0).all()
+    assert_same(cut[30:33], adapted[30:33])
+    assert (cut[-20:] != adapted[-20:]).all()
+
+
+def test_a_target_scored_twice_or_never_is_an_error():
+    for windows in ([gpt.Window(0, 0, 3)], [gpt.Window(0, 0, 3), gpt.Window(1, 2, 4)]):
+        card = gpt.Scorecard(np.zeros(5), gpt.World(torch.device("cpu")))
+        card.add(torch.ones(2, 4), windows)
+        with pytest.raises(AssertionError, match="skipped or scored twice"):
+            card.close()
+
+
+def test_a_uniform_model_scores_the_logarithm_of_the_vocabulary(dataset):
+    cfg = tiny_config(DATA_PATH=dataset)
+    data, model = gpt.Dataset(cfg, gpt.Log(silent=True)), gpt.GPT(cfg)
+    gpt.weights_of(model)["embed.table.weight"].zero_()
+    score = gpt.evaluate(local_job(cfg), model, data, "plain")
+    assert score.bpb == pytest.approx(math.log2(cfg.vocab_size) * (len(data.val) - 1) / data.val_bytes)

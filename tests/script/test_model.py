@@ -1,0 +1,123 @@
+import pytest
+import torch
+import torch.nn.functional as F
+from naive_model import naive_logits
+from support import FRONTIER, VOCAB, local_job, random_model, tiny_config
+
+import train_gpt as gpt
+
+EVERYTHING = FRONTIER | {"VE_ENABLED": 1, "SMEAR_ENABLED": 1}
+VARIANTS = {
+    "window": {},
+    "frontier": FRONTIER,
+    "everything": EVERYTHING,
+    "baseline": {"RECIPE": "baseline", "ROPE_DIMS": 0, "TIE_EMBEDDINGS": 0},
+}
+
+
+def some_tokens(rows=2, length=40):
+    tokens = torch.randint(2, VOCAB, (rows, length), generator=torch.Generator().manual_seed(1))
+    tokens[:, length // 2] = 1
+    return tokens
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+@pytest.mark.parametrize("looped", [False, True])
+def test_the_forward_pass_matches_the_recipe_written_out(variant, looped):
+    model, tokens = random_model(tiny_config(**VARIANTS[variant])), some_tokens(1)
+    wanted = naive_logits(model.cfg, gpt.weights_of(model), tokens[0].tolist(), looped)
+    torch.testing.assert_close(gpt.softcap(model(tokens, looped=looped), 30)[0], wanted, atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize("variant", VARIANTS)
+def test_no_logit_depends_on_a_later_token_or_another_row(variant):
+    model, tokens = random_model(tiny_config(**VARIANTS[variant])), some_tokens()
+    for position in (1, 17, 39):
+        changed = tokens.clone()
+        changed[0, position] = 1
+        moved = (model(changed) - model(tokens)).abs().amax(-1) > 0
+        assert moved[0, position] and not moved[0, :position].any() and not moved[1].any()
+
+
+def test_under_document_masks_nothing_crosses_a_document_start():
+    model, tokens = random_model(tiny_config(**EVERYTHING)), some_tokens()
+    torch.testing.assert_close(model(tokens)[:, 20:], model(tokens[:, 20:]), atol=2e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "switch",
+    [
+        "WINDOW_ATTN_SIZE=0", "WINDOW_ATTN_SIZE=9", "WINDOW_ATTN_LAYERS=", "XSA_LAST_N=2", "VE_ENABLED=0", "VE_DIM=0",
+        "VE_LAYERS=2", "BIGRAM_VOCAB_SIZE=0", "BIGRAM_DIM=0", "SMEAR_ENABLED=0", "SMEAR_GATE_ENABLED=0", "DOC_MASK=0",
+        "SPARSE_ATTN_GATE_ENABLED=0", "SPARSE_ATTN_GATE_SCALE=1", "GATE_WINDOW=4", "SKIP_GATES_ENABLED=0",
+        "NUM_LOOPS=0", "LOOP_START=1", "LOOP_END=0", "PARALLEL_START_LAYER=0", "PARALLEL_START_LAYER=1", "LN_SCALE=0",
+        "ROPE_DIMS=0", "ROPE_BASE=100", "NEGATIVE_SLOPE=0.3", "LOGIT_SOFTCAP=0", "TIE_EMBEDDINGS=0", "MLP_MULT=2",
+    ],
+)  # fmt: skip
+def test_each_switch_changes_the_loss_of_the_same_weights(switch):
+    name, value = switch.split("=")
+    base, other = (random_model(tiny_config(**EVERYTHING | change)) for change in ({}, {name: value}))
+    for key, weight in gpt.weights_of(other).items():
+        if (source := gpt.weights_of(base).get(key)) is not None and source.ndim == weight.ndim:
+            common = tuple(slice(min(a, b)) for a, b in zip(source.shape, weight.shape))
+            weight[common] = source[common]
+    batch = gpt.Batch(some_tokens(), some_tokens().roll(-1, 1), None)
+    assert (gpt.token_losses(base, batch) - gpt.token_losses(other, batch)).abs().max() > 1e-3
+
+
+@pytest.mark.parametrize("cap", [0, 3, 30])
+def test_the_loss_and_its_gradient_match_torch(cap):
+    torch.manual_seed(0)
+    logits, targets = (5 * torch.randn(3, 400, 500)).requires_grad_(), torch.randint(-1, 500, (3, 400))
+    capped = cap * torch.tanh(logits / cap) if cap else logits
+    wanted = F.cross_entropy(capped.transpose(1, 2), targets, ignore_index=-1, reduction="none")
+    got, direction = gpt.cross_entropy(logits, targets, cap), torch.randn(3, 400)
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(loss, logits, direction) for loss in (got, wanted)))
+
+
+def saved_for_backward(model, batch):
+    saved = []
+    with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
+        gpt.token_losses(model, batch).sum().backward()
+    return saved
+
+
+def test_no_float32_logits_are_kept():
+    model = random_model(tiny_config(COMPUTE_DTYPE="bfloat16"))
+    saved = saved_for_backward(model, gpt.Batch(some_tokens(), some_tokens(), None))
+    assert {tensor.dtype for tensor in saved if tensor.numel() == 80 * VOCAB} == {torch.bfloat16}
+
+
+def test_recompute_keeps_less_and_gives_the_same_gradient():
+    models = [random_model(tiny_config(**EVERYTHING, RECOMPUTE=on)) for on in (0, 1)]
+    kept = [sum(x.nbytes for x in saved_for_backward(m, gpt.Batch(some_tokens(), some_tokens(), None))) for m in models]
+    assert kept[1] < kept[0] / 3
+    torch.testing.assert_close(*(gpt.flat_gradient(list(model.parameters())) for model in models))
+
+
+@pytest.mark.parametrize("compile_", [0, 1])
+def test_qat_switches_on_with_no_new_graph_and_trains_on_the_export_grid(traced, compile_):
+    cfg = tiny_config(COMPILE=compile_, NUM_LAYERS=1, VE_ENABLED=0, WINDOW_ATTN_SIZE=0, NUM_GPUS_LONG=0)
+    trainer, plan = gpt.Trainer(local_job(cfg), random_model(cfg)), gpt.plan_step(cfg, 0, 0)
+    batches = trainer.batches(gpt.random_tokens(cfg, 1, 513, 2)[None])
+    exact = trainer.backward(batches, plan)
+    trainer.model.zero_grad()
+    with torch.compiler.set_stance("fail_on_recompile"):
+        rounded = trainer.backward(batches, plan._replace(qat=True))
+    exported = gpt.Trainer(local_job(tiny_config(NUM_GPUS_LONG=0)), random_model(cfg))
+    for name, weight in gpt.weights_of(exported.model).items():
+        if gpt.is_block_matrix(name):
+            weight.copy_(
+                torch.from_numpy(gpt.decode_rows(gpt.RowCoder(weight, None, 31).encode(0, 0).blob, weight.shape))
+            )
+    assert abs(rounded - exported.backward(batches, plan)) < 0.1 * abs(rounded - exact)
+    torch.testing.assert_close(*(gpt.flat_gradient(list(t.model.parameters())) for t in (trainer, exported)))
+
+
+def test_initial_weights():
+    weights = gpt.initial_weights(tiny_config())
+    torch.testing.assert_close(weights["blocks.1.attn.k.weight"] @ weights["blocks.1.attn.k.weight"].T, torch.eye(16))
+    assert weights["embed.table.weight"].std() == pytest.approx(0.005, rel=0.05)
+    zero = {name.split(".", 2)[-1] for name, weight in weights.items() if gpt.is_matrix(name) and not weight.any()}
+    assert zero == {"attn.out.weight", "mlp.down.weight", "table.weight"}

@@ -1,14 +1,22 @@
 """Time the forward and backward pass of each kind of rank under MIX_LAYOUT=ranks and balanced, on one device.
 
-A step lasts as long as its slowest rank. It reads the script's variables; TRAIN_BATCH_TOKENS shrinks it for a CPU.
+Each shape of microbatch is timed, a rank takes the sum of its microbatches, and a step lasts as long as its slowest
+rank. It reads the script's variables.
 """
 
 import argparse
+import collections
 import functools
+import itertools
+from collections.abc import Sequence
+
+import torch
 
 from golf.bench.timing import add_timing_arguments, positive, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import Workload
 from train_gpt import Json
+
+LAYOUTS = ("ranks", "balanced")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -16,21 +24,22 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_arguments(parser, repeats=5)
 
 
+def describe(shapes: Sequence[torch.Size]) -> str:
+    lengths = collections.Counter(length for rows, length in shapes for _ in range(rows))
+    return " + ".join(f"{count} x {length}" for length, count in lengths.items()) or "nothing"
+
+
 def run(args: argparse.Namespace) -> int:
     workload = Workload(recipe_job())
-    world, kinds = workload.job.world, {}
-    rows: dict[tuple[str, str], Json] = {}
-    for layout in ("ranks", "balanced"):
-        for rank in range(args.ranks):
-            batches = workload.batches(rank, args.ranks, layout)
-            lengths = [batch.inputs.size(1) for batch in batches for _ in batch.inputs]
-            work = " + ".join(f"{lengths.count(n)} x {n}" for n in sorted(set(lengths))) or "nothing"
-            kinds[layout, work] = functools.partial(workload.compute, batches)
-            row = rows.setdefault((layout, work), {"layout": layout, "work": work, "ranks": 0})
-            row["ranks"] += 1
-    for row, seconds in zip(rows.values(), time_in_turn(world, list(kinds.values()), args.repeats)):
-        row |= summarise(world, seconds)
-    slowest = {name: max(r["median_ms"] for r in rows.values() if r["layout"] == name) for name, _ in rows}
-    speedup = round(slowest["ranks"] / slowest["balanced"], 3)
-    report(args, world, list(rows.values()), step_ms=slowest, balanced_speedup=speedup)
+    world, passes, kinds = workload.job.world, {}, collections.Counter[tuple[str, tuple[torch.Size, ...]]]()
+    for layout, rank in itertools.product(LAYOUTS, range(args.ranks)):
+        batches = workload.batches(rank, args.ranks, layout)
+        passes |= {batch.inputs.shape: functools.partial(workload.compute, [batch]) for batch in batches}
+        kinds[layout, tuple(batch.inputs.shape for batch in batches)] += 1
+    seconds, rows = dict(zip(passes, time_in_turn(world, list(passes.values()), args.repeats))), list[Json]()
+    for (layout, shapes), ranks in kinds.items():
+        totals = [sum(seconds[shape][turn] for shape in shapes) for turn in range(args.repeats)]
+        rows.append({"layout": layout, "work": describe(shapes), "ranks": ranks} | summarise(world, totals))
+    slowest = {layout: max(row["median_ms"] for row in rows if row["layout"] == layout) for layout in LAYOUTS}
+    report(args, world, rows, step_ms=slowest, balanced_speedup=round(slowest["ranks"] / slowest["balanced"], 3))
     return 0

@@ -110,7 +110,7 @@ def summarise(world: gpt.World, seconds: Sequence[float], flops: float = 0, memo
         "median_ms": round(1000 * median, 3),
         "spread_ms": round(1000 * (max(seconds) - min(seconds)), 3),
         "peak_mb": None if memory is None else round(memory / 1e6, 1),
-        "share_of_peak": round(flops / median / peak, 3) if peak and flops else None,
+        "share_of_peak": round(flops / median / peak, 3) if peak and flops and median else None,
     }
 
 

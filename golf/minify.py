@@ -4,10 +4,13 @@ import ast
 import builtins
 import re
 from collections import defaultdict
+from unittest import mock
 
 import python_minifier
+from python_minifier.f_string import OuterFString
 
 Function = ast.FunctionDef | ast.AsyncFunctionDef
+START_F_STRING = OuterFString.__init__
 # Decorators that never read the source or the annotations of what they wrap. Triton and torch.library do.
 PLAIN_DECORATORS = re.compile(
     r"(\w+\.)*(property|staticmethod|classmethod|contextmanager|cache|lru_cache|cached_property"
@@ -74,6 +77,12 @@ def _make_positional(function: Function, callers: Callers) -> None:
         signature.posonlyargs.append(signature.args.pop(0))
 
 
+def _portable_f_string(self: OuterFString, node: ast.JoinedStr, pep701: bool) -> None:
+    """From Python 3.12 on, the minifier nests equal quotes, which 3.10 cannot read. It has no option against that."""
+    START_F_STRING(self, node, pep701=False)
+
+
+@mock.patch.object(OuterFString, "__init__", _portable_f_string)
 def minify(source: str) -> str:
     tree = ast.parse(source)
     functions = [node for node in ast.walk(tree) if isinstance(node, Function)]

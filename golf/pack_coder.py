@@ -1,6 +1,6 @@
 """A range coder that predicts each byte from those before it, and writes printable ASCII.
 
-On the minified script it beats LZMA with base85 by a seventh, and a packed script can count on no library but
+On the minified script it beats LZMA with base85 by an eighth, and a packed script can count on no library but
 Python's own. `decode` and what it calls are copied into every packed file, so they use no import and no global.
 All arithmetic is on integers: a float sum differs between versions of Python.
 """

@@ -163,3 +163,9 @@ def test_the_coder_gives_back_any_bytes_from_text_that_fits_in_quotes(content):
     text = pack_coder.encode(content)
     assert pack_coder.decode(text, len(content)) == content
     assert text.isascii() and text.isprintable() and '"' not in text
+
+
+def test_f_strings_keep_to_the_quoting_of_python_3_10():
+    """This can fail only where the packer runs on 3.12 or later."""
+    small = minify("""print(f"{', '.join('xy')}")""")
+    assert small.count(re.search("f(.)", small)[1]) == 2

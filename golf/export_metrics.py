@@ -3,7 +3,7 @@
   golf export-metrics logs/long --follow &
   tensorboard --logdir logs/tensorboard
 
-`wandb sync FOLDER` uploads a run's folder to Weights & Biases.
+docs/experiments.md shows how Weights & Biases takes them in.
 """
 
 import argparse

@@ -199,13 +199,22 @@ def _final_score(text: str) -> tuple[float | None, float | None, float | None]:
     return float(scores[-1][1]), float(scores[-1][2]), seconds
 
 
-def parse_log(text: str, path: Path) -> RunLog:
-    text = _tidied(text)
-    launches = _json_lines(text, "environment")  # Also those before a resume with an edited script.
-    text, environment = _without_source(text), launches[-1] if launches else {}
+def _own_lines(text: str, path: Path) -> list[dict[str, Any]]:
+    """The settings, data and result that train_gpt.py logs as JSON."""
     config, data, result = ([{}, *_json_lines(text, key)][-1] for key in ("config", "data", "result"))
     if result.get("format_version", RESULT_VERSION) != RESULT_VERSION:
         raise UserError(f"{path}: its result has format {result['format_version']}. Update golf to read it.")
+    if result and not (config and isinstance(data.get("val_tokens"), int)):
+        raise UserError(f"{path}: its config: or data: line is missing or damaged. Get the log as it was written.")
+    return [config, data, result]
+
+
+def parse_log(text: str, path: Path) -> RunLog:
+    text = _tidied(text)
+    # Read before the source is dropped, which would take with it all before a resume with an edited script.
+    launches = [launch for launch in _json_lines(text, "environment") if "code_sha256" in launch]
+    text, environment = _without_source(text), launches[-1] if launches else {}
+    config, data, result = _own_lines(text if launches else "", path)  # Others may use these labels differently.
     curve = _curve(text)
     val_loss, val_bpb, eval_seconds = _final_score(text)
     totals = TOTAL_SIZE.findall(text)  # The starter logs the float model's size first.

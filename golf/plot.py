@@ -79,7 +79,8 @@ def _draw_learning_rate(axes: Axes, groups: Sequence[Curves]) -> None:
         axes.axvline(step, color=colour, linestyle=":", linewidth=1)
         height = 0.82 - 0.11 * (rank % 8)  # Phases often start together.
         backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        axes.text(step, height, name, transform=axes.get_xaxis_transform(), color=colour, ha="right", bbox=backing)
+        side = "left" if step < np.mean(axes.get_xlim()) / 2 else "right"
+        axes.text(step, height, name, transform=axes.get_xaxis_transform(), color=colour, ha=side, bbox=backing)
     axes.set_ylim(bottom=0)
     axes.set_ylabel("share of the peak rate")
 

@@ -176,6 +176,7 @@ def read_spec(path: Path) -> Spec:
         return _spec(tomllib.loads(text), path.stem)
     except tomllib.TOMLDecodeError as error:
         hint = "Text goes in straight quotes, and a Windows path in single ones."
+        hint += " The file also has no-break spaces: retype them." if "\xa0" in text else ""
         raise UserError(f"{path} is not valid TOML: {error}. {hint}") from None
     except UserError as error:
         raise UserError(f"{path}: {error}") from None

@@ -75,7 +75,7 @@ def check_size(entry: Entry) -> Outcomes:
 def _script_against_logs(entry: Entry, source: bytes) -> Outcomes:
     # A checkout on Windows may have changed the line ends.
     forms = [source, source.replace(b"\r\n", b"\n")]
-    hashes = {str(launch["code_sha256"]) for log in entry.logs for launch in log.launches if "code_sha256" in launch}
+    hashes = {str(launch["code_sha256"]) for log in entry.logs for launch in log.launches}
     sizes = {log.bytes_code for log in entry.logs if log.bytes_code}
     model = max(
         (log.bytes_total - log.bytes_code for log in entry.logs if log.bytes_total and log.bytes_code), default=0
@@ -291,7 +291,9 @@ def _read_claims(path: Path) -> dict[str, Any]:
     return claims
 
 
-def _check_logs(logs: list[RunLog]) -> Outcomes:
+def _check_logs(folder: Path, logs: list[RunLog]) -> Outcomes:
+    for path in sorted(set(folder.glob("*.log")) - {log.path for log in logs}):
+        yield WARNING, f"{path.name} is not a training log and is left out"
     if not any(log.finished for log in logs):
         yield FAULT, "no log ends in a score of the exported model"
     for log in logs:
@@ -311,7 +313,7 @@ def verify(folder: Path) -> list[Finding]:
     logs = logs_in(folder)
     if not logs and not (folder / "submission.json").exists():
         raise UserError(f"{folder} holds neither submission.json nor a log. Name one entry's folder.")
-    findings, checks = [Finding("logs", *outcome) for outcome in _check_logs(logs)], dict(CHECKS)
+    findings, checks = [Finding("logs", *outcome) for outcome in _check_logs(folder, logs)], dict(CHECKS)
     try:
         claims = _read_claims(folder / "submission.json")
     except UserError as error:

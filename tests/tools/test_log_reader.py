@@ -97,9 +97,12 @@ def test_damaged_logs_never_crash_the_reader(pieces):
     assert log.implied_bytes is None or log.finished
 
 
-def test_a_newer_result_format_is_refused():
-    with pytest.raises(UserError, match="format 2"):
-        parse('result:{"format_version": 2}\n')
+@pytest.mark.parametrize(("version", "cause"), [(2, "format 2"), (1, "data: line is missing")])
+def test_a_result_that_cannot_be_read_is_refused_but_only_in_our_own_logs(version, cause):
+    result = f'result:{{"format_version": {version}}}\n'
+    assert parse(log_text() + result) == parse(log_text())
+    with pytest.raises(UserError, match=cause):
+        parse('environment:{"code_sha256": "0"}\n' + result)
 
 
 def test_a_run_can_be_named_in_any_way_and_counts_once(tmp_path):

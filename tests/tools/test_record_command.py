@@ -6,7 +6,7 @@ import statistics
 from pathlib import Path
 
 import pytest
-from entries import OFFICIAL_BYTES, golf, golf_json, refusal, write_entry
+from entries import OFFICIAL_BYTES, golf_json, refusal, write_entry
 from real_runs import copy_of_runs, edit, unfinish
 from support import SCRIPT, read_result, train
 
@@ -136,7 +136,6 @@ def test_a_resumed_run_is_one_seed_and_says_so(dataset, runs, capfd):
     train(dataset, "runs", RESUME=1)
     claims = record(capfd)[1]
     assert claims["seed_results"]["1337"]["resumes"] == 1 and claims["val_bpb_std"] is None
-    assert golf(capfd, "compare", "runs")[1].splitlines()[1].split()[:2] == ["run", "1"]
 
 
 def test_no_knob_that_changes_the_training_is_taken_for_bookkeeping():

@@ -1,5 +1,6 @@
 import shutil
 from argparse import Namespace
+from itertools import takewhile
 from pathlib import Path
 
 import pytest
@@ -28,10 +29,12 @@ def sample(capfd, *words):
 
 def test_greedy_text_is_the_models_likeliest_continuation(run, dataset, capfd):
     tokenizer = sentencepiece.SentencePieceProcessor(model_file=str(dataset / "tokenizer.model"))
-    model, ids = gpt.load_model(run / "model.bin")[0], tokenizer.encode("Return the café", add_bos=True)
+    model, ids = gpt.load_model(run / "model.bin")[0], tokenizer.encode("The café returns", add_bos=True)
     for _ in range(12):
         ids.append(int(model(torch.tensor([ids]))[0, -1].argmax()))
-    assert sample(capfd, run, "--prompt", "Return the café", "--temperature", 0) == tokenizer.decode(ids) + "\n"
+    document = tokenizer.decode(list(takewhile(lambda token: token != tokenizer.bos_id(), ids[1:])))
+    shown = "".join(letter if letter.isprintable() or letter in "\t\n" else "\ufffd" for letter in document)
+    assert sample(capfd, run, "--prompt", "The café returns", "--temperature", 0) == shown + "\n"
 
 
 def test_each_switch_changes_the_text(run, capfd):

@@ -67,6 +67,7 @@ def test_a_spec_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("pack = true", "format_version = 2", "format_version is 2"),
         ("pack = true", "processes = -1", "processes must be"),
         ("pack = true", 'out_dir = "C:\\Users"', "line 2.*Windows path"),
+        ("pack = true", "pack =\xa0true", "no-break spaces"),
         ("swa_enabled", "SEED", "sets SEED for each run"),
         ("swa_enabled", "matrix_lr", "one name twice"),
         ("false", "2026-04-01", "settings.swa_enabled must be"),

@@ -74,6 +74,7 @@ def test_submission_json_against_the_logs(tmp_path, claims, status):
         ("train_seed3.log", log_text(2, 1.2010), ["seeds"], []),
         ("train_seed3.log", log_text(3, 1.2010, lr=0.05), ["seeds"], []),
         ("train_seed4.log", log_text(4).partition("Code size")[0], [], ["logs"]),
+        ("train_seed4.log", "", [], ["logs"]),
         ("train_gpt.py", "print(1)\r\n", [], []),
         ("train_gpt.py", "print(12)\n", [], ["script"]),
         ("train_gpt.py", "#" * 100_010, ["script"], []),

@@ -99,7 +99,7 @@ RECIPES: dict[str, Json] = {
         "warmdown_frac": 0.85, "min_lr": 0.1, "ema_decay": 0.9965, "matrix_lr": 0.028, "muon_wd": 0.095,
         "muon_momentum": 0.97, "muon_row_normalize": True, "muon_polar_express": True, "tied_embed_lr": 0.03,
         "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
-        "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
+        "gptq_reserve_ms": 4000, "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
     },
     "baseline": BARE | {
         "num_layers": 9, "mlp_mult": 2.0, "negative_slope": 0.0, "rope_dims": 0, "xsa_last_n": 0, "ln_scale": False,
@@ -254,7 +254,7 @@ class Config:
     resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
     checkpoint_every_seconds: float = local_knob(0.0)  # By default 300, but 0 under a clock of 600 seconds or less.
     exit_after_seconds: float = local_knob(0.0)  # Save and leave training this long after the launch.
-    dist_timeout_seconds: float = local_knob(300.0, low=1)  # Longest wait for another rank.
+    dist_timeout_seconds: float = local_knob(900.0, low=1)  # Longest wait for a rank, which may be compiling; else 300.
 
     def __post_init__(self) -> None:
         for spec in fields(self):
@@ -317,6 +317,7 @@ def derived_defaults(values: Json) -> Json:
         "run_id": f"{values.get('recipe', Config.recipe)}_s{values.get('seed', Config.seed)}",
         "embed_wd": values.get("adam_wd", Config.adam_wd),
         "checkpoint_every_seconds": 0.0 if short else 300.0,
+        "dist_timeout_seconds": 900.0 if values.get("compile", gpu) else 300.0,
     }
 
 
@@ -530,9 +531,7 @@ class Log:
 
     def metric(self, event: str, **values: object) -> None:
         if self.files:
-            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"
-            if len(self.unwritten["metrics"]) > 4096:
-                self.flush()
+            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"  # Until the next flush.
 
     def progress(self, label: str, done: float) -> None:
         """On a terminal, show the share of a phase that is done and the time left."""
@@ -858,7 +857,9 @@ class Dataset:
         self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
         self.val_bytes = self._count_bytes(sidecars, log)
         self._report_meta(cfg, log)
-        self.val = self._fuse(self.val)
+        unfused, self.val = self.val, self._fuse(self.val)
+        if len(self.val) < len(unfused) and ((unfused >= 8) & (unfused <= 10)).any():
+            log.warn("the validation text has the bytes whose ids fused tokens take. Set FUSE_CASE_TOKENS=0.")
 
     def _open_tokenizer(self, cfg: Config, first_token: int) -> Tokenizer:
         path = self.tokenizer_path
@@ -1203,7 +1204,8 @@ def norm(x: Tensor) -> Tensor:
 
 def row_steps(weight: Tensor, levels: float) -> Tensor:
     """The grid of the int6 export and of late QAT: one step a row, which bfloat16 can store."""
-    return (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30).bfloat16().float()
+    steps = (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30)
+    return ((steps.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)  # Inductor would drop a pair of casts.
 
 
 class Linear(nn.Module):
@@ -1460,7 +1462,7 @@ class GPT(nn.Module):
         x = self.embed(tokens, self.bos_id, self.dtype)
         values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
         context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback)
-        route, lane = self.routes[looped], None
+        route, lane = self.routes[1 if looped else 0], None
         skips: list[Tensor] = []
         for depth, layer in enumerate(route):
             block, descending = self.blocks[layer], depth < len(route) // 2
@@ -1736,7 +1738,8 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
     else:
         affordable = (cfg._loop_seconds - seconds) * step / seconds if step and seconds else math.inf
         lr_scale = min(cfg.iterations - step, affordable) / cfg.warmdown_iters if cfg.warmdown_iters else 1
-    lr_scale = min(1.0, max(lr_scale, cfg.min_lr))
+    # A warmdown is never longer than the run. Else a short run, or a slow first step, would start in its last phase.
+    lr_scale = min(1.0, max(lr_scale, 1 - progress, cfg.min_lr))
     ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
     return Plan(
         progress,
@@ -1912,7 +1915,7 @@ class Budget:
 
     def allows_step(self, frozen_windows: float) -> bool:
         now = time.perf_counter()
-        self.longest_step, self.checked = max(self.longest_step, now - self.checked), now
+        self.longest_step, self.checked = max(0.9 * self.longest_step, now - self.checked), now
         rest = 1.25 * (frozen_windows / self.rows + 2) * self.batch_seconds
         return now - self.start + 2 * self.longest_step + rest < 0.97 * self.limit
 
@@ -2006,7 +2009,8 @@ def adapt_documents(job: Job, adapted: GPT, card: Scorecard, spans: list[Window]
     for reach in range(size, spans[0].end - spans[0].start + size, size):
         length = min(reach, cfg.eval_seq_len)
         windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
-        batch = window_batch(adapted, card.tokens, windows, len(windows), length)
+        rows = max(len(windows), min(2, len(weights[0])))  # A single row would need a graph of its own.
+        batch = window_batch(adapted, card.tokens, windows, rows, length)
         for tensor, dim in itertools.product(batch[:2], (0, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
         losses = losses_of(adapted, batch, True, 0, size)
@@ -2480,7 +2484,7 @@ def export_weights(
     spare = budget - sum(len(packed.blob) for packed in fixed.values())
     # A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart. More than 8 is waste.
     start, finest = (math.log2(4.13 / 2) - bits if trellis else 0.0 for bits in (min(8, 8 * spare / count), 8))
-    best = results[search_coarseness(size_at, budget, job.cfg.artifact_bytes / 2000, start, finest, count / 8)]
+    best = results[search_coarseness(size_at, budget, budget / 2000, start, finest, count / 8)]
     return write_artifact(description, weights, best), best
 
 
@@ -2790,6 +2794,8 @@ class Loop:
         norms, asked = trainer.update(plan), time.perf_counter()
         self.upcoming = self._fetch(trainer.cursor)  # The host prepares the next step while the device works.
         waited = time.perf_counter() - asked
+        if trainer.step % 16 == 0:
+            self.job.log.flush()  # Here a slow disk overlaps the device's work.
         numbers = torch.cat([loss[None], norms]).tolist()  # The wait for the device that the clock needs.
         flags = self.interrupts.due(cfg), self.checkpoints.busy()
         ranks = world.gather_numbers(*numbers, seconds_between(began, computed), waited, self.clock.read(), *flags)
@@ -2886,20 +2892,27 @@ def rehearse_export(job: Job, model: GPT) -> float:
     return seconds
 
 
-def rehearse_evaluation(job: Job, model: GPT, val_tokens: int) -> None:
-    """Score a full and a tail batch of random tokens in each mode that the run will use, which also compiles them."""
+def rehearsal_tokens(job: Job, model: GPT, mode: str) -> np.ndarray:
+    """Random text that gives every rank a full batch in this mode, and then a tail."""
     cfg, ranks = job.cfg, job.world.size
-    quiet = Job(replace(cfg, max_eval_seconds=0), job.world, Log(silent=True))
-    for mode in dict.fromkeys(["plain", final_mode(cfg)]):
-        reader = Reader(job, model, {"sgd": cfg.eval_mode, "lora": "plain"}.get(mode, mode))
-        count = reader.length + (reader.rows * ranks - 1) * reader.stride + 2
-        count = min(val_tokens, max(count, 2 * cfg.ttt_chunk_tokens + 2 if mode == "sgd" else 0))
-        tokens = random_tokens(cfg, model.bos_id, count, 0 if mode == "lora" else count // 500)
-        if mode == "lora":  # A full batch of full windows, and one longer document to end alone.
-            length, rows = cfg.eval_seq_len, min(cfg.ttt_batch_size, reader.rows) * ranks
-            tokens = random_tokens(cfg, model.bos_id, min(val_tokens, (rows + 1) * length), 0)
-            tokens[: rows * length : length] = model.bos_id
-        target_losses(quiet, model, tokens, mode)
+    reader = Reader(job, model, {"sgd": cfg.eval_mode, "lora": "plain"}.get(mode, mode))
+    if mode == "lora":  # On each rank, one document goes on after the others have ended.
+        longer, rows = cfg.eval_seq_len + 2 * cfg.ttt_chunk_size, min(cfg.ttt_batch_size, reader.rows)
+        starts = np.cumsum([0] + [longer] * ranks + [cfg.eval_seq_len] * (rows - 1) * ranks)
+        tokens = random_tokens(cfg, model.bos_id, starts[-1] + 1, 0)
+        tokens[starts] = model.bos_id
+        return tokens
+    count = reader.length + (reader.rows * ranks - 1) * reader.stride + 2
+    count = max(count, reader.length + 2 * cfg.ttt_chunk_tokens) if mode == "sgd" else count
+    return random_tokens(cfg, model.bos_id, count, count // 500)
+
+
+def rehearse_evaluation(job: Job, model: GPT, val_tokens: int) -> None:
+    """Score random tokens in each mode that the run will use, which also compiles them."""
+    quiet = Job(replace(job.cfg, max_eval_seconds=0), job.world, Log(silent=True))
+    for mode in dict.fromkeys(["plain", final_mode(job.cfg)]):
+        tokens = rehearsal_tokens(job, model, mode)
+        target_losses(quiet, model, tokens if job.cfg.compile else tokens[:val_tokens], mode)
 
 
 # ---- Main ------------------------------------------------------------------------------------------------------------
@@ -3177,11 +3190,13 @@ class Pipeline:
         size = job.world.on_leader(lambda: self.paths["model.bin"].stat().st_size)
         job.log(f"Code size: {len(self.code)} bytes")
         job.log(f"Total submission size {cfg.export}: {len(self.code) + size} bytes")
-        plain = final = self.score(weights, "plain")
+        graphs, plain = graphs_compiled(), self.score(weights, "plain")
         log_score(job.log, f"{cfg.export}_roundtrip", plain)
+        final = plain if mode == "plain" else self.score(weights, mode)
         if mode != "plain":
-            final = self.score(weights, mode)
             log_score(job.log, f"{cfg.export}_{LABELS[mode]}", final)
+        if graphs_compiled() > graphs:
+            job.log.warn("the evaluation's time includes a recompile.")
         steps, loop_seconds = notes["training"]["steps"], notes["training"]["loop_seconds"]
         seen, data = steps * cfg.train_batch_tokens, self.data.describe()
         result = {

@@ -47,7 +47,7 @@ def _run(name: str, words: Sequence[str]) -> int:
         prog=f"golf {name}", description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     module.add_arguments(parser)
-    return module.run(parser.parse_args(words))
+    return module.run(parser.parse_intermixed_args(words))
 
 
 def _user_errors() -> tuple[type[Exception], ...]:

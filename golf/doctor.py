@@ -1,8 +1,7 @@
 """Tell whether a machine is worth keeping: versions, attention, matrix and collective speed, disk, data, and the
 steps that the clock will give. It reads the script's variables, and exits with 1 if it finds a fault.
 
-On a GPU it compiles one training graph, which the run then finds in the cache. COMPILE=0 skips that, and
-underestimates the steps.
+On a GPU most of its time goes into compiling one training graph. COMPILE=0 skips that, and underestimates the steps.
 """
 
 import argparse

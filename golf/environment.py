@@ -9,6 +9,7 @@ import os
 import shutil
 import subprocess
 import sys
+import sysconfig
 from collections.abc import Mapping
 from pathlib import Path
 
@@ -114,8 +115,17 @@ def provide_flash_attention(venv: Venv, env: Mapping[str, str]) -> None:
         )
 
 
+def check_compiler(env: Mapping[str, str]) -> None:
+    """Triton builds a small C launcher for each kernel, and bare images lack what that takes."""
+    header = Path(sysconfig.get_path("include"), "Python.h")
+    compiler = env.get("CC") or shutil.which("gcc") or shutil.which("clang")
+    if env.get("COMPILE") != "0" and not (compiler and header.exists()):
+        raise UserError("torch.compile needs a C compiler and Python.h. Run: apt-get install gcc python3-dev")
+
+
 def provide(venv: Venv, env: Mapping[str, str], extra: str = "") -> None:
-    gpus = gpu_capabilities(env)
+    if gpus := gpu_capabilities(env):
+        check_compiler(env)
     wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{bool(gpus)}".encode()).hexdigest()
     stamp = venv.folder / f"ready{'-' + extra if extra else ''}"  # Written last, so a cut install has none.
     if not (stamp.exists() and stamp.read_text() == wanted and venv.imports("torch", *LIBRARIES)):

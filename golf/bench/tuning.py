@@ -59,5 +59,5 @@ def tune(job: gpt.Job) -> gpt.Json:
             ]
         except UserError as error:
             trials.append({"settings": settings, "step_ms": None, "error": str(error)})
-    timed = sorted((trial["step_ms"], trial["settings"]) for trial in trials if not trial["error"])
-    return {"trials": trials, "fastest": timed[0][1] if timed else None}
+    timed = sorted((trial for trial in trials if not trial["error"]), key=lambda trial: trial["step_ms"])
+    return {"trials": trials, "fastest": timed[0]["settings"] if timed else None}

@@ -58,6 +58,13 @@ def test_a_bare_machine_gets_the_right_torch_once(machine, gpus, torch, flash):
     assert venv.installs == []
 
 
+def test_a_gpu_machine_with_no_c_compiler_is_told_before_anything_is_installed(machine, monkeypatch):
+    monkeypatch.setattr(environment.shutil, "which", lambda _: None)
+    with pytest.raises(UserError, match="apt-get install gcc"):
+        environment.provide(venv := machine("9.0"), {})
+    assert venv.installs == []
+
+
 def test_an_installed_torch_is_reused(machine):
     environment.provide(venv := machine(torch_at="/opt/site"), {})
     assert venv.borrowed == "/opt/site" and not any("torch==" in line for line in venv.installs)

@@ -23,6 +23,11 @@ def test_the_frontier_schedule_by_the_clock():
     assert [plan.looped for plan in plans] == [False, False, True, True, True, True]
 
 
+def test_a_slow_first_step_or_a_short_run_does_not_start_in_the_last_phase():
+    plans = [gpt.plan_step(gpt.Config(), 1, 5.0), gpt.plan_step(gpt.Config(iterations=100), 1, 0.1)]
+    assert all(plan.lr_scale > 0.98 and not plan.swa and not plan.qat for plan in plans)
+
+
 @pytest.mark.parametrize("seed", range(30))
 def test_whichever_limit_binds_the_run_ends_inside_it_with_the_rate_near_zero(seed):
     rng = np.random.default_rng(seed)

@@ -3010,6 +3010,8 @@ def fit_machine(job: Job) -> Job:
     cfg = replace(cfg, micro_batch_tokens=cfg.micro_batch_tokens or fitting_microbatch(cfg, job.world.device))
     job = replace(job, cfg=cfg)
     if cfg.compile:
+        if torch.__version__ < "2.13":  # From 2.10 to 2.12 this fusion is reported to slow such models on an H100.
+            os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION", "0")
         plan_graphs(job)
     if cfg.fused_mlp:
         check_fused_mlp(cfg, job.world.device)

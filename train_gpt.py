@@ -855,6 +855,10 @@ class Dataset:
         for path in self.train:
             self._check_ids(path, sample_shard(path, self.lengths[path]))
         self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
+        need(  # Ids from a smaller vocabulary are all in range, and would be credited with other pieces' bytes.
+            len(self.val) < 100_000 or self.val.max() >= self.tokenizer.vocab_size // 2,
+            f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
+        )
         self.val_bytes = self._count_bytes(sidecars, log)
         self._report_meta(cfg, log)
         unfused, self.val = self.val, self._fuse(self.val)

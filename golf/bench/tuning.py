@@ -11,19 +11,13 @@ import torch
 
 import train_gpt as gpt
 from golf.errors import UserError
+from golf.launch import launcher
 
 
 def bench_in_subprocess(
     words: Sequence[str], env: Mapping[str, str], processes: int = 1, timeout: float = 900
 ) -> gpt.Json:
-    torchrun = [
-        "-m",
-        "torch.distributed.run",
-        "--standalone",
-        "--local-addr=127.0.0.1",
-        f"--nproc_per_node={processes}",
-    ]
-    command = [sys.executable, *(torchrun if processes > 1 else []), "-m", "golf", "bench", *words, "--json"]
+    command = [*launcher({}, processes), "-m", "golf", "bench", *words, "--json"]
     with subprocess.Popen(
         command, env={**os.environ, **env}, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True
     ) as process:

@@ -109,6 +109,12 @@ def test_bad_data_is_named(folder, damage, message):
         open_data(folder)
 
 
+def test_shards_of_a_smaller_vocabulary_are_refused(folder):
+    write_shard(folder / "fineweb_val_000000.bin", np.arange(200_000) % (VOCAB // 4))
+    with pytest.raises(gpt.UserError, match="never uses the upper half"):
+        open_data(folder)
+
+
 def test_the_wrong_vocab_size_is_named(dataset):
     with pytest.raises(gpt.UserError, match="VOCAB_SIZE=1024"):
         open_data(dataset, VOCAB_SIZE=1024)

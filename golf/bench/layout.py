@@ -8,7 +8,7 @@ import argparse
 import collections
 import functools
 import itertools
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 
@@ -31,7 +31,8 @@ def describe(shapes: Sequence[torch.Size]) -> str:
 
 def run(args: argparse.Namespace) -> int:
     workload = Workload(recipe_job())
-    world, passes, kinds = workload.job.world, {}, collections.Counter[tuple[str, tuple[torch.Size, ...]]]()
+    passes: dict[torch.Size, Callable[[], None]] = {}
+    world, kinds = workload.job.world, collections.Counter[tuple[str, tuple[torch.Size, ...]]]()
     for layout, rank in itertools.product(LAYOUTS, range(args.ranks)):
         batches = workload.batches(rank, args.ranks, layout)
         passes |= {batch.inputs.shape: functools.partial(workload.compute, [batch]) for batch in batches}

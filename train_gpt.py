@@ -2684,7 +2684,7 @@ def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.nd
 
 
 def check_fused_mlp(cfg: Config, device: torch.device) -> None:
-    need(cfg.model_dim % 8 == cfg._mlp_dim % 8 == 0, "FUSED_MLP=1 needs widths that are multiples of 8.")
+    need(cfg.model_dim % 16 == cfg._mlp_dim % 16 == 0, "FUSED_MLP=1 needs widths that are multiples of 16.")
     need(device.type == "cuda" or os.environ.get("TRITON_INTERPRET"), "FUSED_MLP=1 needs a GPU.")
     load_mlp_kernel()
     shapes = (200, cfg.model_dim), (cfg._mlp_dim, cfg.model_dim), (cfg.model_dim, cfg._mlp_dim)

@@ -73,7 +73,7 @@ def unpack(packed: str, name: Path) -> str:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("script", nargs="?", type=Path, default=Path("train_gpt.py"), help="default: %(default)s")
+    parser.add_argument("script", nargs="?", type=Path, default=Path("train_gpt.py"), help="default: train_gpt.py")
     parser.add_argument("--out", type=Path, metavar="FILE", help="default: build/packed/ or build/unpacked/SCRIPT")
     parser.add_argument("--unpack", action="store_true", help="write the minified source of a packed script")
     add_json_flag(parser)

@@ -22,19 +22,24 @@ def naive(q, k, v, causal, left, right, starts):
     return torch.cat(out).to(q.dtype).contiguous()
 
 
-def run_kernel(q, k, v, cu_seqlens, longest, causal, left, right):
+def make_kernel(q, k, v, cu_seqlens, longest, causal, left, right):
     assert q.dtype == k.dtype == v.dtype and q.dtype in (torch.bfloat16, torch.float16), "only fp16 and bf16"
     assert q.stride(-1) == k.stride(-1) == v.stride(-1) == 1
     if cu_seqlens is None:
         starts = range(0, q.size(0) * q.size(1) + 1, q.size(1))
-        return naive(q.flatten(0, 1), k.flatten(0, 1), v.flatten(0, 1), causal, left, right, starts).view(q.shape)
+        return lambda *qkv: naive(*(x.flatten(0, 1) for x in qkv), causal, left, right, starts).view(q.shape)
     assert q.ndim == 3 and cu_seqlens.dtype == torch.int32 and cu_seqlens.diff().max() <= longest
-    return naive(q, k, v, causal, left, right, cu_seqlens.unique().tolist())
+    starts = cu_seqlens.unique().tolist()
+    return lambda *qkv: naive(*qkv, causal, left, right, starts)
+
+
+def run_kernel(q, k, v, *rest):
+    return make_kernel(q, k, v, *rest)(q, k, v)
 
 
 def run_backward(grad, q, k, v, *rest):
     # Inside an operator autograd is switched off, but torch.func brings its own.
-    return [x.contiguous() for x in torch.func.vjp(lambda *x: run_kernel(*x, *rest), q, k, v)[1](grad)]
+    return [x.contiguous() for x in torch.func.vjp(make_kernel(q, k, v, *rest), q, k, v)[1](grad)]
 
 
 ARGUMENTS = "Tensor q, Tensor k, Tensor v, Tensor? cu, SymInt longest, bool causal, int left, int right"

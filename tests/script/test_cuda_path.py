@@ -2,10 +2,12 @@
 
 import collections
 import dataclasses
+import inspect
 import os
 import re
 import subprocess
 import sys
+import types
 
 import numpy as np
 import pytest
@@ -13,7 +15,7 @@ import stand_ins
 import torch
 import torch.distributed as dist
 from support import FRONTIER, process_env, random_model, tiny_config, train
-from torch._subclasses.fake_tensor import FakeTensorMode
+from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
 
@@ -40,7 +42,8 @@ def group_of_eight(monkeypatch):
             calls.append(
                 (name.removesuffix("_single").removesuffix("_tensor").removesuffix("_into"), tensors[-1].dtype)
             )
-            return real(*tensors, async_op=True)
+            has_values = not tensors[0].is_meta and not isinstance(tensors[0], FakeTensor)
+            return real(*tensors, async_op=True) if has_values else types.SimpleNamespace(wait=lambda: None)
 
         return call
 
@@ -91,7 +94,7 @@ def test_the_loop_adds_one_collective_and_two_reads_for_the_clock(dataset, group
     (world, calls), reads, tolist = group_of_eight("cpu"), [], torch.Tensor.tolist
 
     class CountReads(TorchDispatchMode):
-        def __torch_dispatch__(self, function, types, args=(), kwargs=None):
+        def __torch_dispatch__(self, function, _, args=(), kwargs=None):
             reads.extend([function] * (function is torch.ops.aten._local_scalar_dense.default))
             return function(*args, **kwargs or {})
 
@@ -139,7 +142,7 @@ INTERPRETED = """
 import torch, train_gpt as gpt
 from support import *
 gpt.load_mlp_kernel()
-for rows, width, hidden, slope in [(1, 8, 8, 0.5), (131, 72, 136, 0.3), (256, 64, 128, 0.0)]:
+for rows, width, hidden, slope in [(1, 16, 16, 0.5), (131, 80, 144, 0.3), (256, 64, 128, 0.0)]:
     inputs = [torch.randn(shape) for shape in [(rows, width), (hidden, width), (width, hidden)]]
     plain = lambda x, up, down, slope: torch.nn.functional.leaky_relu(x @ up.T, slope).square() @ down.T
     print(gpt.mismatch(gpt.FusedMLP.apply, plain, inputs, slope))
@@ -175,6 +178,7 @@ def test_a_wrong_fused_mlp_is_caught_before_training(monkeypatch):
 def test_the_fused_mlp_compiles_for_hopper_with_no_spills(backward, tmp_path, monkeypatch):
     triton = pytest.importorskip("triton")
     from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptxas
     from triton.compiler import ASTSource
 
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
@@ -185,7 +189,8 @@ def test_the_fused_mlp_compiles_for_hopper_with_no_spills(backward, tmp_path, mo
     source = ASTSource(gpt.load_mlp_kernel(), signature, constants)
     kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=dict(gpt.MLP_LAUNCH))
     (tmp_path / "k.ptx").write_text(kernel.asm["ptx"])
-    command = [triton.knobs.nvidia.ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
+    ptxas = get_ptxas(*[90][: len(inspect.signature(get_ptxas).parameters)])  # Newer versions choose one by GPU.
+    command = [ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
     report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
     print(kernel.metadata.shared, report)
     assert "wgmma" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]

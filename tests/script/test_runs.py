@@ -212,14 +212,14 @@ def test_stalls_and_slow_ranks_are_logged(capsys):
 
 def test_the_script_runs_alone_in_an_empty_folder_and_shows_progress_on_a_terminal(dataset, tmp_path):
     shutil.copy(SCRIPT, tmp_path)
-    env = process_env(tiny_env(DATA_PATH=dataset, WARMDOWN_ITER=5, ITERATIONS=40)) | {"PYTHONPATH": ""}
+    env = process_env(tiny_env(DATA_PATH=dataset, WARMDOWN_ITER=5, ITERATIONS=100)) | {"PYTHONPATH": ""}
     screen, terminal = pty.openpty()
     done = subprocess.run(
         [sys.executable, "train_gpt.py"], env=env, cwd=tmp_path, stdout=subprocess.PIPE, stderr=terminal
     )
     assert done.returncode == 0 and b"Did you mean WARMDOWN_ITERS?" in done.stdout
     assert re.search(rb"\d+%, \d+ s left", os.read(screen, 2**16))
-    assert read_result(tmp_path / "logs/run")["steps"] == 40
+    assert read_result(tmp_path / "logs/run")["steps"] == 100
 
 
 def test_importing_the_script_loads_nothing_optional(tmp_path):

@@ -302,6 +302,10 @@ class Config:
         return (self.max_wallclock_seconds or math.inf) - self._calibrates * self.gptq_reserve_ms / 1000
 
 
+def final_mode(cfg: Config) -> str:
+    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+
+
 def knob_names(*scopes: str) -> list[str]:
     return [spec.name for spec in fields(Config) if spec.metadata["scope"] in scopes]
 
@@ -371,7 +375,7 @@ def check_model(cfg: Config) -> None:
 def check_run(cfg: Config) -> None:
     need("/" not in cfg.run_id and cfg.run_id not in (".", ".."), "RUN_ID must be a name; the folder is OUT_DIR.")
     need(cfg.eval_mode != "sliding" or cfg.eval_stride <= cfg.eval_seq_len, "EVAL_STRIDE must be at most EVAL_SEQ_LEN.")
-    lora = cfg.ttt_enabled and cfg.ttt_mode == "lora"
+    lora = final_mode(cfg) == "lora"
     need(not lora or cfg.ttt_chunk_size <= cfg.eval_seq_len, "TTT_CHUNK_SIZE must be at most EVAL_SEQ_LEN.")
     if cfg.start_from:
         return
@@ -611,8 +615,7 @@ def check_version(path: Path, version: int, newest: int) -> None:
 def digest(value: Any) -> str:
     """A checksum of nested dicts, lists, tensors and plain values."""
     if isinstance(value, Tensor):
-        value = (value.shape, value.dtype, zlib.crc32(value.detach().reshape(-1).view(torch.uint8).numpy().data))
-        value = (*value[0], str(value[1]), value[2])
+        value = (*value.shape, str(value.dtype), zlib.crc32(value.detach().reshape(-1).view(torch.uint8).numpy().data))
     elif isinstance(value, (dict, list, tuple)):
         value = [digest(item) for item in (value.items() if isinstance(value, dict) else value)]
     return hashlib.sha256(repr(value).encode()).hexdigest()
@@ -873,7 +876,7 @@ class Dataset:
         size, built_with = tokenizer.vocab_size, self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
         need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
         need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
-        by_document = cfg.doc_mask or (cfg.ttt_enabled and cfg.ttt_mode == "lora")
+        by_document = cfg.doc_mask or final_mode(cfg) == "lora"
         need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
         return tokenizer
 
@@ -1360,9 +1363,8 @@ class MLP(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         if self.fused:
-            return FusedMLP.apply(x.flatten(0, 1), self.up.cast(x.dtype), self.down.cast(x.dtype), self.slope).view_as(
-                x
-            )
+            up, down = self.up.cast(x.dtype), self.down.cast(x.dtype)
+            return FusedMLP.apply(x.flatten(0, 1), up, down, self.slope).view_as(x)
         return plain_mlp(x, self.up, self.down, self.slope)
 
 
@@ -1491,16 +1493,16 @@ class GPT(nn.Module):
         return self.bos_id if self.cfg.doc_mask else None
 
 
-@torch.no_grad()
-def initialise(model: GPT) -> None:
+def initial_weights(cfg: Config) -> Weights:
     """Draw the random weights. Projections onto the residual stream, and an untied head, stay zero."""
-    cfg, generator = model.cfg, torch.Generator().manual_seed(model.cfg.seed)
+    weights, generator = weights_of(GPT(cfg)), torch.Generator().manual_seed(cfg.seed)
     spreads = {"embed": cfg.tied_embed_init_std if cfg.tie_embeddings else 1, "embed.bigram": 0, "value_embed": 0.01}
-    for name, weight in model.named_parameters():
+    for name, weight in weights.items():
         if name.endswith(".table.weight"):
             weight.normal_(0, spreads[name.removesuffix(".table.weight")], generator=generator)
         elif name.endswith((".q.weight", ".k.weight", ".v.weight", ".up.weight", ".project.weight")):
             nn.init.orthogonal_(weight, generator=generator)
+    return weights
 
 
 def weights_of(model: nn.Module) -> Weights:
@@ -1910,11 +1912,10 @@ class Budget:
     """Says when test-time training must stop, so that the rest can be scored frozen inside MAX_EVAL_SECONDS."""
 
     def __init__(self, job: Job, reader: Reader) -> None:
-        self.world, self.limit = job.world, job.cfg.max_eval_seconds or math.inf
-        self.start = self.world.now()
-        blank = Scorecard(np.zeros(reader.length + 1, int), self.world)
+        self.start, self.limit = job.world.now(), job.cfg.max_eval_seconds or math.inf
+        blank = Scorecard(np.zeros(reader.length + 1, int), job.world)
         reader.score(blank, [Window(0, 0, reader.length)] * reader.rows)
-        self.checked, self.rows = self.world.now(), reader.rows
+        self.checked, self.rows = job.world.now(), reader.rows
         self.batch_seconds, self.longest_step = self.checked - self.start, 0.0
 
     def allows_step(self, frozen_windows: float) -> bool:
@@ -2072,8 +2073,8 @@ def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
     return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
 
 
-def final_mode(cfg: Config) -> str:
-    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+def reported_modes(cfg: Config) -> list[str]:
+    return list(dict.fromkeys(["plain", final_mode(cfg)]))
 
 
 # ---- Export ----------------------------------------------------------------------------------------------------------
@@ -2914,7 +2915,7 @@ def rehearsal_tokens(job: Job, model: GPT, mode: str) -> np.ndarray:
 def rehearse_evaluation(job: Job, model: GPT, val_tokens: int) -> None:
     """Score random tokens in each mode that the run will use, which also compiles them."""
     quiet = Job(replace(job.cfg, max_eval_seconds=0), job.world, Log(silent=True))
-    for mode in dict.fromkeys(["plain", final_mode(job.cfg)]):
+    for mode in reported_modes(job.cfg):
         tokens = rehearsal_tokens(job, model, mode)
         target_losses(quiet, model, tokens if job.cfg.compile else tokens[:val_tokens], mode)
 
@@ -3025,12 +3026,6 @@ def fit_machine(job: Job) -> Job:
 def build_model(job: Job, bos_id: int, training: bool) -> GPT:
     cfg = job.cfg if training else replace(job.cfg, fused_mlp=False)  # Curvature needs to see each Linear called.
     return GPT(cfg, bos_id, BACKENDS[cfg.attention]()).to(job.world.device)
-
-
-def initial_weights(cfg: Config) -> Weights:
-    model = GPT(cfg)
-    initialise(model)
-    return weights_of(model)
 
 
 class Pipeline:
@@ -3190,19 +3185,23 @@ class Pipeline:
             job.log(f"tensor:{row['name']} bytes:{row['bytes']} bits_per_weight:{bits:.3f}{damage}", console=False)
         self.note(export={"float_plain_bpb": floats.bpb, "calibration_seconds": seconds, "tensors": tensors})
 
+    def score_artifact(self, weights: Weights) -> tuple[Score, Score]:
+        """The plain score and the final one, which may be the same."""
+        cfg, log, graphs, scores = self.job.cfg, self.job.log, graphs_compiled(), []
+        for mode in reported_modes(cfg):
+            scores.append(self.score(weights, mode))
+            log_score(log, f"{cfg.export}_{LABELS[mode]}", scores[-1])
+        if graphs_compiled() > graphs:
+            log.warn("the evaluation's time includes a recompile.")
+        return scores[0], scores[-1]
+
     def finish(self, weights: Weights) -> Json:
         """Score the weights that were read back from model.bin, and write result.json."""
-        job, cfg, notes, mode = self.job, self.job.cfg, self.notes, final_mode(self.job.cfg)
+        job, cfg, notes = self.job, self.job.cfg, self.notes
         size = job.world.on_leader(lambda: self.paths["model.bin"].stat().st_size)
         job.log(f"Code size: {len(self.code)} bytes")
         job.log(f"Total submission size {cfg.export}: {len(self.code) + size} bytes")
-        graphs, plain = graphs_compiled(), self.score(weights, "plain")
-        log_score(job.log, f"{cfg.export}_roundtrip", plain)
-        final = plain if mode == "plain" else self.score(weights, mode)
-        if mode != "plain":
-            log_score(job.log, f"{cfg.export}_{LABELS[mode]}", final)
-        if graphs_compiled() > graphs:
-            job.log.warn("the evaluation's time includes a recompile.")
+        plain, final = self.score_artifact(weights)
         steps, loop_seconds = notes["training"]["steps"], notes["training"]["loop_seconds"]
         seen, data = steps * cfg.train_batch_tokens, self.data.describe()
         result = {
@@ -3253,7 +3252,7 @@ class Pipeline:
         return self.finish(self.load("model.bin"))
 
 
-LABELS = {"sliding": "sliding_window", "stream": "stream", "sgd": "ttt_sgd", "lora": "ttt_lora"}
+LABELS = {"plain": "roundtrip", "sliding": "sliding_window", "stream": "stream", "sgd": "ttt_sgd", "lora": "ttt_lora"}
 
 
 def log_score(log: Log, label: str, score: Score) -> None:

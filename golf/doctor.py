@@ -121,11 +121,7 @@ def check_data(job: gpt.Job) -> Iterator[Finding]:
 def check_steps(_: gpt.Job) -> Iterator[Finding]:
     """Time one microbatch of the busiest rank and the optimiser, and scale by FLOPs to that rank's whole step."""
     workload, ranks = Workload(recipe_job()), torch.cuda.device_count() or 1
-    cfg, trainer = workload.job.cfg, workload.trainer
-
-    def flops(plan: list, looped: bool = True) -> float:
-        return sum(len(at) * gpt.sequence_flops(cfg, at.shape[1], looped) for at in plan)
-
+    cfg, trainer, flops = workload.job.cfg, workload.trainer, workload.flops
     plan = max((gpt.plan_microbatches(cfg, rank, ranks) for rank in range(ranks)), key=flops)
     trainer.microbatches = plan[-1:]
     time_in_turn(workload.job.world, [workload.step], 2)

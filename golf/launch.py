@@ -64,7 +64,6 @@ def provide_script(env: Mapping[str, str]) -> Path:
     name = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
     packed = Path(env.get("OUT_DIR") or gpt.Config.out_dir, ".packed", name, script.name)
     if not packed.exists():
-        packed.parent.mkdir(parents=True, exist_ok=True)
         golf("pack", script, "--out", packed)
     return packed
 

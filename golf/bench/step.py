@@ -33,10 +33,11 @@ def run(args: argparse.Namespace) -> int:
         stock = StockTrainer(job)
         rivals["stock"] = (lambda: stock.step(ours.batches()), stock.model)
     seconds = time_in_turn(world, [step for step, _ in rivals.values()], args.repeats)
+    flops = ours.flops(ours.trainer.microbatches)
     timed, rows = ours.parts[1:], list[Json]()
     for (name, (step, model)), times in zip(rivals.items(), seconds):
         size = sum(weight.numel() for weight in model.parameters())
-        rows.append({"stack": name, "params": size} | summarise(world, times, ours.flops(), peak_bytes(world, step)))
+        rows.append({"stack": name, "params": size} | summarise(world, times, flops, peak_bytes(world, step)))
     if args.profile:
         args.profile.parent.mkdir(parents=True, exist_ok=True)
         with torch.profiler.profile() as profile:

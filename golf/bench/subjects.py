@@ -3,7 +3,6 @@
 import argparse
 import dataclasses
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -55,7 +54,7 @@ def _dataset(args: argparse.Namespace, stored: gpt.Json | None) -> tuple[gpt.Con
 
 def _own_model(args: argparse.Namespace, device: torch.device) -> Subject:
     model, tokenizer = gpt.load_model(args.model)
-    cfg, data = _dataset(args, gpt.read_model(Path(args.model))["config"])
+    cfg, data = _dataset(args, dataclasses.asdict(model.cfg))
     if tokenizer["sha256"] != data.tokenizer.sha256:
         raise UserError(f"{args.model} needs the tokenizer {tokenizer['name']}. Give its data with --data.")
     model.to(device)

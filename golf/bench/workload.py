@@ -5,6 +5,8 @@ import math
 import time
 from collections.abc import Sequence
 
+import numpy as np
+
 import train_gpt as gpt
 
 BOS_ID, DOCUMENT_TOKENS = 1, 900  # FineWeb's documents are about this long.
@@ -30,9 +32,8 @@ class Workload:
         self.blocks = gpt.random_tokens(cfg, BOS_ID, tokens + 1, tokens // DOCUMENT_TOKENS)[None]
         self.parts: list[dict[str, float]] = []
 
-    def flops(self) -> float:
-        cfg = self.job.cfg
-        return sum(len(at) * gpt.sequence_flops(cfg, at.shape[1]) for at in self.trainer.microbatches)
+    def flops(self, microbatches: Sequence[np.ndarray], looped: bool = True) -> float:
+        return sum(len(at) * gpt.sequence_flops(self.job.cfg, at.shape[1], looped) for at in microbatches)
 
     def batches(self, rank: int = 0, ranks: int = 1, layout: str = "ranks") -> list[gpt.Batch]:
         """What one of several ranks would compute."""

@@ -1,0 +1,29 @@
+"""Stand-in text. Only the lengths of its documents matter: under DOC_MASK they decide what attention costs."""
+
+import math
+from statistics import NormalDist
+
+import numpy as np
+
+BOS_ID = 1
+FILLER_ID = 2
+
+# A log-normal distribution, fitted to 200 documents of FineWeb's validation set at 3.157 bytes a token.
+LOG_LENGTH = NormalDist(math.log(606), 0.9)
+MEAN_LENGTH = math.exp(LOG_LENGTH.mean + LOG_LENGTH.variance / 2)
+
+
+def typical_tokens(count):
+    """Documents whose lengths are evenly spaced quantiles, shuffled: random draws would make a lucky or a bad step."""
+    documents = math.ceil(count / MEAN_LENGTH)
+    lengths = np.exp([LOG_LENGTH.inv_cdf((i + 0.5) / documents) for i in range(documents)])
+    ends = np.random.default_rng(0).permutation(lengths).cumsum()
+    starts = (ends[:-1] / ends[-1] * count).astype(int)
+    tokens = np.full(count, FILLER_ID)
+    tokens[[0, *starts]] = BOS_ID
+    return tokens
+
+
+def step_tokens(count, shares):
+    """A step's inputs and its last target, with the same documents in each share."""
+    return np.resize(typical_tokens(count // shares), count + 1)

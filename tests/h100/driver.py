@@ -1,0 +1,142 @@
+"""Drive a train_gpt.py on the pretend machine. All that the tool knows of the script's insides is in this file."""
+
+import collections
+import contextlib
+import importlib.util
+import sys
+import tempfile
+from dataclasses import replace
+from pathlib import Path
+from typing import NamedTuple
+
+import compiler
+import device
+import documents
+import machine
+import torch
+from device import DEVICE
+
+SCRIPT = Path(__file__).resolve().parents[2] / "train_gpt.py"
+VOCABULARIES = {"window": 998, "frontier": 8192, "baseline": 1024}  # Of each GPU recipe's data.
+TWO_LAYERS = {  # Each kind of layer that a recipe has still appears.
+    "window": {"NUM_LAYERS": "2", "WINDOW_ATTN_LAYERS": "1", "VE_LAYERS": "1"},
+    "frontier": {"NUM_LAYERS": "2", "NUM_LOOPS": "1", "LOOP_START": "0", "LOOP_END": "0", "PARALLEL_START_LAYER": "1"},
+    "baseline": {"NUM_LAYERS": "2"},
+}
+EVALUATIONS = {
+    "plain": {"eval_mode": "plain", "ttt_enabled": False},
+    "sliding": {"eval_mode": "sliding", "ttt_enabled": False},
+    "stream": {"eval_mode": "stream", "ttt_enabled": False},
+    "sgd": {"ttt_mode": "sgd", "ttt_enabled": True},
+    "lora": {"ttt_mode": "lora", "ttt_enabled": True},
+}
+CLOCK_SAMPLES = 1000
+
+
+def replace_probes(gpt):
+    """Every replacement of a function of the script. These need real values, so here each kernel passes."""
+    gpt.probe_backend = machine.returning("")
+    gpt.mismatch = machine.returning(0.0)
+
+
+class Step(NamedTuple):
+    """One step of the ranks that have the same work in one phase of a run."""
+
+    phase: str
+    share: float  # The phase's, of the clock.
+    ranks: list[int]
+    shapes: list[list[int]]  # Of each microbatch.
+    passes: list  # The launches of the forward and backward passes.
+    update: list  # Those of the optimiser and the averages.
+    peak_bytes: int
+
+
+@contextlib.contextmanager
+def opened(path):
+    """Yield the script as a module, on the pretend machine. A fault of the user's ends the process with one line."""
+    if not path.is_file():
+        sys.exit(f"error: {path} is not a file; --script takes a train_gpt.py.")
+    spec = importlib.util.spec_from_file_location("train_gpt", path)
+    gpt = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(gpt)
+    replace_probes(gpt)
+    machine.pretend()
+    compiler.install()
+    try:
+        with device.attached():
+            yield gpt
+    except gpt.UserError as error:
+        sys.exit(f"error: {error}")
+
+
+class Run:
+    """A run on eight ranks, set up as the script does it. `variables` are the script's."""
+
+    def __init__(self, gpt, variables):
+        self.gpt = gpt
+        self.out_dir = tempfile.TemporaryDirectory()
+        self.jobs = [self.join(rank, variables) for rank in range(machine.RANKS)]
+        self.cfg = self.jobs[0].cfg
+        # The script allows for the graphs of one rank and one evaluation mode, and this process has them all.
+        torch._dynamo.config.recompile_limit *= machine.RANKS
+
+    def join(self, rank, variables):
+        gpt = self.gpt
+        with machine.as_rank(rank) as torchrun_variables:
+            env = {**variables, **torchrun_variables, "OUT_DIR": self.out_dir.name}
+            cfg = gpt.Config.from_env(env)
+            world = gpt.World.join(env, cfg.dist_timeout_seconds)
+        gpt.need(cfg.attention in ("auto", "fa3", "torch"), f"ATTENTION={cfg.attention} has no price; use fa3 or torch.")
+        gpt.need(cfg.vocab_size or cfg.recipe in VOCABULARIES, f"RECIPE={cfg.recipe} needs VOCAB_SIZE here.")
+        cfg = replace(cfg, vocab_size=cfg.vocab_size or VOCABULARIES[cfg.recipe])
+        return gpt.fit_machine(gpt.Job(cfg, world, gpt.Log(silent=True)))
+
+    def phases(self):
+        """By name, each phase's share of the clock and the plan of its first step."""
+        plans = collections.defaultdict(list)
+        for sample in range(CLOCK_SAMPLES):
+            step = int((sample + 0.5) / CLOCK_SAMPLES * self.cfg.iterations)
+            plan = self.gpt.plan_step(self.cfg, step, 0.0)
+            plans["looped" if plan.looped else "unlooped"].append(plan)
+        return {name: (len(found) / CLOCK_SAMPLES, found[0]) for name, found in plans.items()}
+
+    def steps(self):
+        """A Step for each phase and each kind of rank."""
+        blocks = documents.step_tokens(self.cfg.train_batch_tokens, machine.RANKS)[None]
+        model = self.gpt.build_model(self.jobs[0], documents.BOS_ID, training=True)
+        kinds = collections.defaultdict(list)
+        for rank, job in enumerate(self.jobs):
+            kinds[work_in(self.gpt.Trainer(job, model).batches(blocks))].append(rank)
+        for ranks in kinds.values():
+            trainer = self.gpt.Trainer(self.jobs[ranks[0]], model)
+            for phase, (share, plan) in self.phases().items():
+                batches = trainer.batches(blocks)
+                take_step(trainer, batches, plan)  # The first one compiles, and allocates the optimiser's state.
+                shapes = [list(batch.inputs.shape) for batch in batches]
+                yield Step(phase, share, ranks, shapes, *take_step(trainer, batches, plan))
+
+    def evaluations(self):
+        """Rehearse each evaluation mode, and yield its name and its launches."""
+        job = self.jobs[0]
+        model = self.gpt.build_model(job, documents.BOS_ID, training=False)
+        for mode, knobs in EVALUATIONS.items():
+            in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **knobs))
+            with DEVICE.recording() as launches:
+                self.gpt.target_losses(in_mode, model, self.gpt.rehearsal_tokens(in_mode, model, mode), mode)
+            yield mode, launches
+
+
+def work_in(batches):
+    """What decides the cost of a rank's batches: their shapes, and the lengths that attention sees."""
+    shapes = tuple(batch.inputs.shape for batch in batches)
+    bounds = tuple(tuple(DEVICE.values_of(batch.bounds)) for batch in batches if batch.bounds is not None)
+    return shapes, bounds
+
+
+def take_step(trainer, batches, plan):
+    DEVICE.memory.reset_peak()
+    with DEVICE.recording() as passes:
+        trainer.backward(batches, plan)
+    with DEVICE.recording() as update:
+        trainer.update(plan)
+    return passes, update, DEVICE.memory.peak

@@ -50,6 +50,11 @@ class Step(NamedTuple):
     update: list  # Those of the optimiser and the averages.
     peak_bytes: int
 
+    @property
+    def title(self):
+        shapes = " + ".join("x".join(map(str, shape)) for shape in self.shapes)
+        return f"{self.phase}, ranks {','.join(map(str, self.ranks))} ({shapes})"
+
 
 @contextlib.contextmanager
 def opened(path):
@@ -86,7 +91,9 @@ class Run:
             env = {**variables, **torchrun_variables, "OUT_DIR": self.out_dir.name}
             cfg = gpt.Config.from_env(env)
             world = gpt.World.join(env, cfg.dist_timeout_seconds)
-        gpt.need(cfg.attention in ("auto", "fa3", "torch"), f"ATTENTION={cfg.attention} has no price; use fa3 or torch.")
+        gpt.need(
+            cfg.attention in ("auto", "fa3", "torch"), f"ATTENTION={cfg.attention} has no price; use fa3 or torch."
+        )
         gpt.need(cfg.vocab_size or cfg.recipe in VOCABULARIES, f"RECIPE={cfg.recipe} needs VOCAB_SIZE here.")
         cfg = replace(cfg, vocab_size=cfg.vocab_size or VOCABULARIES[cfg.recipe])
         return gpt.fit_machine(gpt.Job(cfg, world, gpt.Log(silent=True)))

@@ -64,11 +64,6 @@ def print_launches(heading, launches):
     print()
 
 
-def title(step):
-    shapes = " + ".join("x".join(map(str, shape)) for shape in step.shapes)
-    return f"{step.phase}, ranks {','.join(map(str, step.ranks))} ({shapes})"
-
-
 def in_words(figures):
     work = f"{figures['bytes'] / 1e9:.1f} GB, {figures['flops'] / 1e12:.2f} TFLOP"
     return f"{figures['launches']} launches, {work}, ideally {figures['ideal_ms']:.1f} ms"
@@ -77,14 +72,14 @@ def in_words(figures):
 def print_summary(step):
     figures = rank_figures(step)
     kinds = ", ".join(f"{kind} {part['ideal_ms']:.1f}" for kind, part in figures["passes_by_kind"].items())
-    print(f"{title(step)}: {figures['step_ms']:.1f} ms a step, peak {figures['peak_mib']} MiB")
+    print(f"{step.title}: {figures['step_ms']:.1f} ms a step, peak {figures['peak_mib']} MiB")
     print(f"  passes: {in_words(figures['passes'])} ({kinds})")
     print(f"  update: {in_words(figures['update'])}; priced at a flat {1000 * cost.UPDATE_SECONDS:.0f} ms")
 
 
 def print_report(steps):
     for step in steps:
-        print_launches(f"forward and backward passes: {title(step)}", step.passes)
+        print_launches(f"forward and backward passes: {step.title}", step.passes)
     print_launches("update", steps[-1].update)
     for step in steps:
         print_summary(step)

@@ -212,13 +212,13 @@ class Config:
     ema_decay: float = maths_knob(0.997, high=0.999999)  # Of the moving average of the weights.
     swa_enabled: bool = maths_knob(True)  # Also average snapshots taken once the multiplier is under 0.2.
     swa_every: int = maths_knob(50)  # Steps between snapshots.
-    late_qat_threshold: float = maths_knob(0.15, high=1)  # Multiplier under which block matrices train rounded.
+    late_qat_threshold: float = maths_knob(0.15, high=1)  # Multiplier under which blocks train on int6's grid.
 
     # Export
     export: str = maths_knob("int6", choices=("int6", "trellis"))  # How weights become bytes.
     artifact_bytes: int = maths_knob(16_000_000, low=1)  # Cap on the running script plus model.bin.
     use_gptq: bool = maths_knob(True)  # Round with curvature from training data; 0 reads none.
-    gptq_reserve_ms: int = maths_knob(9000)  # The part of the clock that is kept for reading it.
+    gptq_reserve_ms: int = maths_knob(9000)  # The most of the clock that is kept for reading it.
     gptq_calibration_batches: int = maths_knob(96)  # Microbatches to read, each a sequence or about 1,024 tokens.
 
     # Evaluation
@@ -290,6 +290,11 @@ class Config:
     def _share_lengths(self) -> list[int]:
         long = self.num_gpus_long if self.train_seq_len_long else 0
         return [self.train_seq_len] * (self.virtual_gpus - long) + [self.train_seq_len_long] * long
+
+    @property
+    def _late_qat(self) -> bool:
+        """The trellis has no grid to train on: its steps come from the curvature of the finished model."""
+        return self.late_qat_threshold > 0 and self.export == "int6"
 
     @property
     def _calibrates(self) -> bool:
@@ -627,7 +632,7 @@ def host_copy(value: Any) -> Any:
     return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
 
 
-STATE_VERSION = 1  # Of weights.pt and checkpoints.
+STATE_VERSION = 2  # Of weights.pt and checkpoints. Version 1 lacks "qat_grid".
 
 
 def save_state(path: Path, kind: str, state: Json) -> None:
@@ -865,6 +870,7 @@ class Dataset:
         self.val_bytes = self._count_bytes(sidecars, log)
         self._report_meta(cfg, log)
         unfused, self.val = self.val, self._fuse(self.val)
+        self.fused_share = len(self.val) / len(unfused)  # Tokens that the model reads for each one in a shard.
         if len(self.val) < len(unfused) and ((unfused >= 8) & (unfused <= 10)).any():
             log.warn("the validation text has the bytes whose ids fused tokens take. Set FUSE_CASE_TOKENS=0.")
 
@@ -1075,7 +1081,12 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
 # i - window unless that is 0, and, given `document_bounds`, only those of its own document.
 
 Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
-FA3_WHEEL = "https://download.pytorch.org/whl/cu128/flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl"
+
+
+def fa3_wheel() -> str:
+    """A wheel for one CUDA version does not load under a torch for another."""
+    cuda = (torch.version.cuda or "12.8").replace(".", "")
+    return f"https://download.pytorch.org/whl/cu{cuda}/flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl"
 
 
 def document_ids(bounds: Tensor, like: Tensor) -> Tensor:
@@ -1136,7 +1147,8 @@ def flash_backend(module: Any) -> Attend:
             out = dense(q, k, v, causal=True, window_size=reach)
         else:
             flat = [x.flatten(0, 1) for x in (q, k, v)]
-            out = packed(*flat, bounds, bounds, length, length, causal=True, window_size=reach)
+            same_bounds = bounds[:]  # The compiler refuses one tensor as two inputs of an autograd function.
+            out = packed(*flat, bounds, same_bounds, length, length, causal=True, window_size=reach)
         return (out[0] if isinstance(out, tuple) else out).view(q.shape)  # Older builds of 3 return a pair.
 
     return attend
@@ -1194,7 +1206,7 @@ def choose_backend(job: Job) -> str:
     on_gpu = world.device.type == "cuda"
     job.log(f"attention:{name}" + "".join(f" (not {fault})" for fault in faults if on_gpu))
     if on_gpu and name != "fa3" and torch.cuda.get_device_capability(world.device)[0] == 9:
-        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. Run: pip install {FA3_WHEEL}")
+        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. Run: pip install {fa3_wheel()}")
     return name
 
 
@@ -1209,7 +1221,7 @@ def norm(x: Tensor) -> Tensor:
     return F.rms_norm(x, x.shape[-1:], eps=1e-7)  # It takes its statistics in float32.
 
 
-def row_steps(weight: Tensor, levels: float) -> Tensor:
+def row_steps(weight: Tensor, levels: float | Tensor) -> Tensor:
     """The grid of the int6 export and of late QAT: one step a row, which bfloat16 can store."""
     steps = (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30)
     return ((steps.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)  # Inductor would drop a pair of casts.
@@ -1219,14 +1231,17 @@ class Linear(nn.Module):
     def __init__(self, d_in: int, d_out: int) -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(d_out, d_in))
-        self.qat_mix: Tensor | None = None  # A tensor, so that switching it on mid-run needs no new graph.
+        # How much of the rounding error to add, and the grid's levels. A tensor, so that a change needs no new graph.
+        self.qat: Tensor | None = None
 
     def cast(self, dtype: torch.dtype) -> Tensor:
-        if self.qat_mix is None:
+        if self.qat is None:
             return self.weight.to(dtype)
+        mix, levels = self.qat.unbind()
         exact = self.weight.detach()
-        steps = row_steps(exact, INT6_LEVELS)
-        return (self.weight + self.qat_mix * ((exact / steps).round() * steps - exact)).to(dtype)
+        steps = row_steps(exact, levels)
+        error = (exact / steps).round() * steps - exact
+        return (self.weight + mix * error).to(dtype)
 
     def forward(self, x: Tensor) -> Tensor:
         return F.linear(x, self.cast(x.dtype))
@@ -1442,6 +1457,11 @@ def rotary_table(cfg: Config) -> Tensor:
     return torch.stack([angles.cos(), angles.sin()]).float()
 
 
+def last_positions(x: Tensor, count: int) -> Tensor:
+    """Of x [B, T, ...]; 0 keeps all. A slice would need a graph of its own for the length at which it takes all."""
+    return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)] if count else x
+
+
 class GPT(nn.Module):
     rotation: Tensor
 
@@ -1481,7 +1501,7 @@ class GPT(nn.Module):
             if descending:
                 skips.append(x)
         x = x if lane is None else (x + lane) / 2
-        return self.head(norm(x[:, -last:]))
+        return self.head(norm(last_positions(x, last)))
 
     def join_skip(self, x: Tensor, skip: Tensor, index: int) -> Tensor:
         skip = self.skip_weights[index].to(x.dtype) * skip
@@ -1570,7 +1590,7 @@ def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
 def token_losses(model: GPT, batch: Batch, looped: bool = True, lookback: int = 0, last: int = 0) -> Tensor:
     """Nats for each target, [B, T] or [B, last]. Training and every kind of evaluation go through here."""
     logits = model(batch.inputs, batch.bounds, looped, lookback, last)
-    return cross_entropy(logits, batch.targets[:, -last:], model.cfg.logit_softcap)
+    return cross_entropy(logits, last_positions(batch.targets, last), model.cfg.logit_softcap)
 
 
 # ---- Optimizer -------------------------------------------------------------------------------------------------------
@@ -1752,7 +1772,7 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
         lr_scale,
         momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
         looped=cfg.num_loops > 0 and progress >= cfg.enable_looping_at,
-        qat=lr_scale < cfg.late_qat_threshold,
+        qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
         swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
     )
 
@@ -1833,6 +1853,19 @@ def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
     return windows
 
 
+def plan_document_windows(tokens: np.ndarray, bos_id: int, length: int, stride: int) -> list[Window]:
+    """Cover the targets so that each sees its document from the start, or else at least `length - stride` of it."""
+    starts = np.r_[0, np.flatnonzero(tokens == bos_id)]
+    first, targets = 0, len(tokens) - 1
+    windows = []
+    while first < targets:
+        document = int(starts[starts.searchsorted(first, side="right") - 1])
+        start = max(document, first + stride - length)
+        windows.append(Window(start, first, min(start + length, targets)))
+        first = windows[-1].end
+    return windows
+
+
 class Score(NamedTuple):
     loss: float
     bpb: float
@@ -1880,15 +1913,22 @@ class Reader:
 
     def __init__(self, job: Job, model: GPT, mode: str, most_rows: int = 2**62) -> None:
         self.cfg, self.model, n = job.cfg, model, job.cfg.eval_seq_len
+        # Under document masks every query trains with its segment's first key in sight, and heads may rest on that
+        # key. A lookback would take it away, so such a model streams in windows that start where documents do.
+        self.by_document = mode == "stream" and model.cfg.doc_mask
         self.length, self.stride, self.lookback = {
             "plain": (n, n, 0),
             "sliding": (n, job.cfg.eval_stride, 0),
-            "stream": (STREAM_PIECE * n, STREAM_PIECE * n - (n - 1), n - 1),
+            "stream": (n, max(1, n // 4), 0)
+            if self.by_document
+            else (STREAM_PIECE * n, STREAM_PIECE * n - n + 1, n - 1),
         }[mode]
         self.rows = max(1, min(most_rows, job.cfg.micro_batch_tokens // self.length))
 
-    def windows(self, first: int, end: int) -> list[Window]:
-        return plan_windows(Window(first, first, end), self.length, self.stride)
+    def windows(self, tokens: np.ndarray) -> list[Window]:
+        if self.by_document:
+            return plan_document_windows(tokens, self.model.bos_id, self.length, self.stride)
+        return plan_windows(Window(0, 0, len(tokens) - 1), self.length, self.stride)
 
     def losses(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Sequence[Window]]]:
         for at in range(0, len(windows), self.rows):
@@ -1927,8 +1967,9 @@ class Budget:
 
 def learn_chunk(job: Job, learner: Reader, tokens: np.ndarray, first: int, end: int, sgd: torch.optim.SGD) -> None:
     weights, world = list(learner.model.parameters()), job.world
+    windows = plan_windows(Window(first, first, end), learner.length, learner.stride)
     for _ in range(job.cfg.ttt_epochs):
-        for losses, _ in learner.losses(tokens, learner.windows(first, end)[world.rank :: world.size]):
+        for losses, _ in learner.losses(tokens, windows[world.rank :: world.size]):
             (losses.sum() / (end - first)).backward()
         flat = flat_gradient(weights)
         world.sum(flat)()
@@ -1942,7 +1983,7 @@ def score_with_sgd(job: Job, model: GPT, card: Scorecard) -> int:
     cfg, world, targets = job.cfg, job.world, len(card.nats)
     reader = Reader(job, model, cfg.eval_mode)
     learner = Reader(job, model, "plain", -(-cfg.ttt_chunk_tokens // (cfg.eval_seq_len * world.size)))
-    windows, budget = reader.windows(0, targets), Budget(job, reader)
+    windows, budget = reader.windows(card.tokens), Budget(job, reader)
     sgd = torch.optim.SGD(model.parameters(), cfg.ttt_lr, momentum=cfg.ttt_momentum)
     done = 0
     for _, group in itertools.groupby(windows, lambda window: window.first // cfg.ttt_chunk_tokens):
@@ -2060,7 +2101,7 @@ def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor
             job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
     else:
         reader = Reader(job, model, mode)
-        windows = reader.windows(0, len(card.nats))[job.world.rank :: job.world.size]
+        windows = reader.windows(tokens)[job.world.rank :: job.world.size]
         reader.score(card, windows, functools.partial(job.log.progress, f"{mode} evaluation"))
     return card.close()
 
@@ -2460,37 +2501,86 @@ def search_coarseness(
     return max((x for x in sizes if sizes[x] <= budget), key=sizes.__getitem__)
 
 
+TABLE_SLACK = 2  # How much coarser than QAT's grid the tables may get: their int8 is then the blocks' int6.
+GRID_MARGIN = 0.003  # The share of the budget that QAT's grid leaves for GPTQ's wider codes and the last steps.
+
+
+class Exporter:
+    """Rounds a model at any coarseness, with the same result on every rank. Ranks and threads share the matrices."""
+
+    def __init__(self, job: Job, weights: Weights, curvature: Curvature, description: Json) -> None:
+        self.job, self.weights, self.description = job, weights, description
+        need(
+            all(w.isfinite().all() for w in weights.values()), "the weights are not finite, so they cannot be exported."
+        )
+        self.fixed = {name: pack_small(w) for name, w in weights.items() if not is_matrix(name)}
+        for name in (name for name, w in weights.items() if is_matrix(name) and not w.any()):
+            self.fixed[name] = Packed("zero", b"", fingerprint(np.zeros(weights[name].shape)))
+        self.names = sorted(
+            (name for name in weights if name not in self.fixed), key=lambda name: -weights[name].numel()
+        )
+        self.coders: dict[str, RowCoder | TrellisCoder] = {}
+        for name in self.names[job.world.rank :: job.world.size]:
+            weight, sides = weights[name].to(job.world.device), curvature.pop(name, None)
+            levels = INT6_LEVELS if is_block_matrix(name) else INT8_LEVELS
+            trellis = job.cfg.export == "trellis"
+            self.coders[name] = TrellisCoder(weight, sides) if trellis else RowCoder(weight, sides, levels)
+            job.log.progress("factorising", len(self.coders) * job.world.size / (len(self.names) + job.world.size))
+        self.offset = mean_offset(job, self.coders, weights)
+        self.passes = itertools.count(1)
+
+    def encode(self, names: Sequence[str], coarseness: float) -> dict[str, Packed]:
+        mine = {name: coder for name, coder in self.coders.items() if name in names}
+        return encode_all(self.job, mine, coarseness, self.offset)
+
+    def size(self, packed: Mapping[str, Packed]) -> int:
+        return len(write_artifact(self.description, self.weights, packed))
+
+    def fit(self, budget: int, kept: Mapping[str, Packed], start: float = 0) -> tuple[float, dict[str, Packed]]:
+        """The finest coarseness at which all but the `kept` tensors fit beside those, and every tensor."""
+        names = [name for name in self.names if name not in kept]
+        results: dict[float, dict[str, Packed]] = {}
+
+        def size_at(coarseness: float) -> int:
+            results[coarseness] = {**kept, **self.encode(names, coarseness)}
+            size = self.size(results[coarseness])
+            self.job.log(f"export_pass:{next(self.passes)} coarseness:{coarseness:.4f} bytes:{size} budget:{budget}")
+            return size
+
+        count = max(1, sum(self.weights[name].numel() for name in names))
+        finest = 0.0
+        if self.job.cfg.export == "trellis":
+            bits = 8 * (budget - sum(len(packed.blob) for packed in kept.values())) / count
+            # A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart.
+            finest = math.log2(4.13 / 2) - 8  # More bits than that are waste.
+            start = max(finest, math.log2(4.13 / 2) - bits)
+        coarseness = search_coarseness(size_at, budget, budget / 2000, start, finest, count / 8)
+        return coarseness, results[coarseness]
+
+    def fit_on_grid(self, budget: int, grid: float) -> dict[str, Packed] | None:
+        """Keep the blocks at the coarseness that QAT trained on, and let the tables take up the slack, if they can."""
+        kept = self.fixed | self.encode([name for name in self.names if is_block_matrix(name)], grid)
+        tables = self.encode([name for name in self.names if name not in kept], grid + TABLE_SLACK)
+        if self.size(kept | tables) <= budget:
+            return self.fit(budget, kept, start=grid + TABLE_SLACK)[1]
+        self.job.log.warn("the model no longer fits on the grid that late QAT trained on, so the export leaves it.")
+        return None
+
+
 def export_weights(
-    job: Job, weights: Weights, curvature: Curvature, description: Json, budget: int
+    job: Job, weights: Weights, curvature: Curvature, description: Json, budget: int, grid: float | None = None
 ) -> tuple[bytes, dict[str, Packed]]:
-    """The best artifact of at most `budget` bytes, on every rank. Ranks and threads share the matrices."""
-    world, trellis = job.world, job.cfg.export == "trellis"
-    need(all(w.isfinite().all() for w in weights.values()), "the weights are not finite, so they cannot be exported.")
-    fixed = {name: pack_small(w) for name, w in weights.items() if not is_matrix(name)}
-    for name in (name for name, w in weights.items() if is_matrix(name) and not w.any()):
-        fixed[name] = Packed("zero", b"", fingerprint(np.zeros(weights[name].shape)))
-    names = sorted((name for name in weights if name not in fixed), key=lambda name: -weights[name].numel())
-    coders: dict[str, RowCoder | TrellisCoder] = {}
-    for name in names[world.rank :: world.size]:
-        weight, sides = weights[name].to(world.device), curvature.pop(name, None)
-        levels = INT6_LEVELS if is_block_matrix(name) else INT8_LEVELS
-        coders[name] = TrellisCoder(weight, sides) if trellis else RowCoder(weight, sides, levels)
-        job.log.progress("factorising", len(coders) * world.size / (len(names) + world.size))
-    offset = mean_offset(job, coders, weights)
-    results: dict[float, dict[str, Packed]] = {}
+    """The best artifact of at most `budget` bytes, on every rank. `grid` is the coarseness of late QAT."""
+    exporter = Exporter(job, weights, curvature, description)
+    packed = None if grid is None else exporter.fit_on_grid(budget, grid)
+    packed = packed or exporter.fit(budget, exporter.fixed)[1]
+    return write_artifact(description, weights, packed), packed
 
-    def size_at(coarseness: float) -> int:
-        results[coarseness] = fixed | encode_all(job, coders, coarseness, offset)
-        size = len(write_artifact(description, weights, results[coarseness]))
-        job.log(f"export_pass:{len(results)} coarseness:{coarseness:.4f} bytes:{size} budget:{budget}")
-        return size
 
-    count = max(1, sum(weights[name].numel() for name in names))
-    spare = budget - sum(len(packed.blob) for packed in fixed.values())
-    # A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart. More than 8 is waste.
-    start, finest = (math.log2(4.13 / 2) - bits if trellis else 0.0 for bits in (min(8, 8 * spare / count), 8))
-    best = results[search_coarseness(size_at, budget, budget / 2000, start, finest, count / 8)]
-    return write_artifact(description, weights, best), best
+def fitting_grid(job: Job, weights: Weights, description: Json, budget: int) -> float:
+    """The coarseness at which int6 will fit these weights. At full size its natural steps, coarseness 0, do not."""
+    exporter = Exporter(replace(job, log=Log(silent=True)), weights, {}, description)
+    return exporter.fit(int(budget * (1 - GRID_MARGIN)), exporter.fixed)[0]
 
 
 def mean_offset(job: Job, coders: Mapping[str, RowCoder | TrellisCoder], weights: Weights) -> float:
@@ -2582,15 +2672,16 @@ class Trainer:
     def __init__(self, job: Job, model: GPT) -> None:
         self.job, self.model = job, model
         self.microbatches = plan_microbatches(job.cfg, job.world.rank, job.world.size)
-        self.qat_mix = torch.zeros((), device=job.world.device)
+        self.qat = torch.zeros(2, device=job.world.device)
         for layer in model.blocks.modules():
-            if isinstance(layer, Linear) and job.cfg.late_qat_threshold:
-                layer.qat_mix = self.qat_mix
+            if isinstance(layer, Linear) and job.cfg._late_qat:
+                layer.qat = self.qat
         self.reset()
 
     def reset(self) -> None:
         self.optimizer, self.averages = Optimizer(self.model, self.job), Averages(self.model, self.job.cfg)
         self.step, self.seconds, self.cursor = 0, 0.0, (0, 0)
+        self.qat_grid: float | None = None  # The export's coarseness, found when late QAT starts.
 
     def batches(self, blocks: np.ndarray) -> list[Batch]:
         """This rank's part of a step's blocks."""
@@ -2601,8 +2692,9 @@ class Trainer:
 
     def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
         """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
-        cfg, total = self.job.cfg, torch.zeros_like(self.qat_mix)
-        self.qat_mix.fill_(plan.qat)
+        cfg, total = self.job.cfg, self.qat.new_zeros(())
+        self.qat[0].fill_(plan.qat)
+        self.qat[1].fill_(INT6_LEVELS / 2 ** (self.qat_grid or 0))
         for batch in batches:
             loss = compiled(token_losses, cfg.compile)(self.model, batch, plan.looped).sum() / cfg.train_batch_tokens
             loss.backward()
@@ -2618,8 +2710,13 @@ class Trainer:
         return torch.stack([length, torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()])
 
     def state_dict(self) -> Json:
-        parts = {"optimizer": self.optimizer.state_dict(), "averages": self.averages.state_dict()}
-        return parts | {"weights": weights_of(self.model), "position": [self.step, self.seconds, *self.cursor]}
+        return {
+            "optimizer": self.optimizer.state_dict(),
+            "averages": self.averages.state_dict(),
+            "weights": weights_of(self.model),
+            "position": [self.step, self.seconds, *self.cursor],
+            "qat_grid": self.qat_grid,
+        }
 
     def load_state_dict(self, state: Json) -> None:
         set_weights(weights_of(self.model), state["weights"])
@@ -2627,6 +2724,7 @@ class Trainer:
         self.averages.load_state_dict(state["averages"])
         self.step, self.seconds, group, offset = state["position"]
         self.cursor = group, offset
+        self.qat_grid = state.get("qat_grid")
 
 
 class Checkpoints:
@@ -2710,19 +2808,36 @@ def graphs_compiled() -> int:
     return torch._dynamo.utils.counters["stats"]["unique_graphs"]
 
 
-def warm_up(trainer: Trainer) -> None:
-    """Take throwaway steps through every graph, then put everything back."""
-    cfg, model = trainer.job.cfg, trainer.model
-    initial, steps = copy.deepcopy(weights_of(model)), max(cfg.warmup_steps, cfg.compile)
-    rounds = list(itertools.product({cfg.num_loops > 0, False}, range(steps)))
+def warm_up(trainer: Trainer) -> float | None:
+    """Take throwaway steps through every graph, then put everything back. Returns a step's mean seconds, if seen."""
+    cfg, world, model = trainer.job.cfg, trainer.job.world, trainer.model
+    initial = copy.deepcopy(weights_of(model))
+    phases = {False: cfg.enable_looping_at, True: 1 - cfg.enable_looping_at} if cfg.num_loops else {False: 1.0}
+    rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
+    fastest = dict.fromkeys(phases, math.inf)
     for done, (looped, i) in enumerate(rounds):
         tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // (500 << i % 3))
         plan = plan_step(cfg, 0, 0)._replace(looped=looped, swa=cfg.swa_enabled and cfg.swa_every > 0)
-        trainer.backward(trainer.batches(tokens[None]), plan)
+        batches, start = trainer.batches(tokens[None]), world.now()
+        trainer.backward(batches, plan)
         trainer.update(plan)
+        fastest[looped] = min(fastest[looped], world.now() - start)
         trainer.job.log.progress("warm-up", (done + 1) / len(rounds))
     set_weights(weights_of(model), initial)
     trainer.reset()
+    return 1 / sum(share / max(1e-6, fastest[looped]) for looped, share in phases.items()) if rounds else None
+
+
+def warn_of_repeats(job: Job, data: Dataset, steps: float) -> None:
+    """A model learns less from text that it has seen, and nothing else in the log would show it."""
+    wanted = steps * job.cfg.train_batch_tokens
+    held = sum(data.lengths[path] for path in data.train) * data.fused_share
+    if wanted > held:
+        shards = math.ceil(len(data.train) * wanted / held)
+        job.log.warn(
+            f"the data repeats: about {steps:.0f} steps make {wanted / held:.1f} passes over {len(data.train)} "
+            f"training shard(s). One pass needs {shards}: see TRAIN_SHARDS, or `golf data fetch --train-shards`."
+        )
 
 
 class Pace:
@@ -2771,12 +2886,15 @@ class Loop:
         blocks, cursor = self.loader.take(cursor, self.job.cfg.train_batch_tokens // self.loader.block)
         return self.trainer.batches(blocks), cursor
 
-    def run(self, validate: Callable[[], float]) -> str:
+    def run(self, validate: Callable[[], float], find_grid: Callable[[], float]) -> str:
         """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
         cfg, trainer = self.job.cfg, self.trainer
         while trainer.step < cfg.iterations:
             if out_of_time(cfg, trainer.seconds, self.pace.steps):
                 return "wallclock_cap"
+            if trainer.qat_grid is None and plan_step(cfg, trainer.step, trainer.seconds).qat:
+                self._start_qat(find_grid())
+                continue  # That took time.
             interrupted, writing = self._step()
             if cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations:
                 if not interrupted and validate() <= cfg.target_val_bpb:
@@ -2788,6 +2906,11 @@ class Loop:
             if interrupted:
                 return "paused"
         return "iterations"
+
+    def _start_qat(self, grid: float) -> None:
+        before, self.trainer.qat_grid = self.trainer.seconds, grid
+        self.trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
+        self.job.log(f"qat_grid: coarseness:{grid:.4f} on_clock:{1000 * (self.trainer.seconds - before):.0f}ms")
 
     def _step(self) -> tuple[bool, bool]:
         """One step. Returns whether any rank was interrupted, and whether a checkpoint is still being written."""
@@ -2844,35 +2967,50 @@ def calibration_rows(cfg: Config) -> int:
     return max(1, 1024 // cfg.train_seq_len)
 
 
+def calibration_reserve_ms(job: Job, cost: float) -> int:
+    """Twice what microbatches of `cost` seconds will need, up to GPTQ_RESERVE_MS. Training gets the rest."""
+    each = float(job.world.gather_numbers(cost).max())
+    microbatches = math.ceil(job.cfg.gptq_calibration_batches / job.world.size)
+    return min(job.cfg.gptq_reserve_ms, math.ceil(250 + 2000 * each * (microbatches + 1)))
+
+
+def calibration_sequences(loader: Loader, cursor: Cursor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Inputs and targets of each training sequence after `cursor`, loaded only when it is asked for."""
+    while True:
+        block, cursor = loader.take(cursor, 1)
+        yield from zip(*cut_sequences(block, loader.cfg.train_seq_len))
+
+
 def calibrate(
     job: Job, model: GPT, loader: Loader, cursor: Cursor, allowed: float, cost: float
 ) -> tuple[Curvature, float]:
     """Curvature from the training data after `cursor`, and the seconds it took. `cost` is a guess at a microbatch's."""
-    cfg, world, rows = job.cfg, job.world, calibration_rows(job.cfg)
+    cfg, world, wanted = job.cfg, job.world, job.cfg.gptq_calibration_batches
     loader.take(cursor, 1)  # Only after a restart does this wait, for shards that training had in memory.
     clock, taken = Clock(world, 0), 0
 
     def batches() -> Iterator[Batch]:
         nonlocal taken
-        wanted, slowest = cfg.gptq_calibration_batches, cost
-        if 2 * cost > allowed:
-            return
-        blocks = loader.take(cursor, -(-wanted * rows * cfg.train_seq_len // loader.block))[0]
-        inputs, targets = cut_sequences(blocks, cfg.train_seq_len)
-        for at in range(world.rank * rows, wanted * rows, world.size * rows):
+        sequences, slowest = calibration_sequences(loader, cursor), cost
+        for index in range(wanted):
             if clock.read() + 2 * slowest > allowed:
                 return
             began = world.now()
-            yield make_batch(inputs[at : at + rows], targets[at : at + rows], model.mask_id, world.device)
-            taken, slowest = taken + 1, max(slowest, world.now() - began)
-            job.log.progress("calibration", at / rows / wanted)
+            inputs, targets = zip(*itertools.islice(sequences, calibration_rows(cfg)))
+            if index % world.size == world.rank:
+                yield make_batch(np.stack(inputs), np.stack(targets), model.mask_id, world.device)
+                taken += 1
+            slowest = max(slowest, world.now() - began)
+            job.log.progress("calibration", index / wanted)
 
     curvature = measure_curvature(model, batches(), cfg.export)
     ranks = world.gather_numbers(taken, clock.read())
     total, seconds = int(ranks[:, 0].sum()), float(ranks[:, 1].max())
-    job.log(f"calibration: batches:{total}/{cfg.gptq_calibration_batches} on_clock:{1000 * seconds:.0f}ms")
-    if total < cfg.gptq_calibration_batches:
-        job.log.warn("calibration ran out of time. A larger GPTQ_RESERVE_MS would give a better export.")
+    job.log(f"calibration: batches:{total}/{wanted} on_clock:{1000 * seconds:.0f}ms")
+    if total < wanted:
+        capped = 1000 * allowed >= cfg.gptq_reserve_ms
+        advice = "A larger GPTQ_RESERVE_MS would give a better export." if capped else "The machine slowed down."
+        job.log.warn(f"calibration ran out of time. {advice}")
     for side in itertools.chain(*curvature.values()):
         world.sum(side.div_(max(1, total)))()
     return curvature if total else {}, seconds
@@ -2912,12 +3050,49 @@ def rehearsal_tokens(job: Job, model: GPT, mode: str) -> np.ndarray:
     return random_tokens(cfg, model.bos_id, count, count // 500)
 
 
-def rehearse_evaluation(job: Job, model: GPT, val_tokens: int) -> None:
-    """Score random tokens in each mode that the run will use, which also compiles them."""
+def evaluation_work(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> float:
+    """The positions that the busiest rank puts through the model in this mode, which its time follows."""
+    cfg, ranks = job.cfg, job.world.size
+    if mode == "lora":
+        sizes = [span.end - span.start for span in split_documents(tokens, model.bos_id)[::ranks]]
+        reaches = (np.arange(0, size, cfg.ttt_chunk_size) + cfg.ttt_chunk_size for size in sizes)
+        return sum(float(reach.clip(max=cfg.eval_seq_len).sum()) for reach in reaches)
+    reader = Reader(job, model, cfg.eval_mode if mode == "sgd" else mode)
+    windows = math.ceil(len(reader.windows(tokens)) / ranks)
+    if cfg.compile:  # The last batch is padded.
+        windows += -windows % reader.rows
+    learning = 3 * cfg.ttt_epochs * len(tokens) / ranks if mode == "sgd" else 0  # A step costs three forward passes.
+    return windows * reader.length + learning
+
+
+def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> dict[str, float]:
+    """Score random tokens in each mode that the run will use. Returns the seconds that each should take on `val`."""
     quiet = Job(replace(job.cfg, max_eval_seconds=0), job.world, Log(silent=True))
+    projected = {}
     for mode in reported_modes(job.cfg):
         tokens = rehearsal_tokens(job, model, mode)
-        target_losses(quiet, model, tokens if job.cfg.compile else tokens[:val_tokens], mode)
+        tokens = tokens if job.cfg.compile else tokens[: len(val)]
+        for _ in range(1 + job.cfg.compile):  # The first pass compiles.
+            start = job.world.now()
+            target_losses(quiet, model, tokens, mode)
+            seconds = job.world.now() - start
+        projected[mode] = seconds * evaluation_work(job, model, val, mode) / evaluation_work(job, model, tokens, mode)
+    return projected
+
+
+def announce_evaluation(job: Job, projected: Mapping[str, float]) -> None:
+    cfg, mode = job.cfg, final_mode(job.cfg)
+    job.log("projected_eval_seconds: " + " ".join(f"{name}:{seconds:.0f}" for name, seconds in projected.items()))
+    if projected[mode] > (cfg.max_eval_seconds or math.inf):
+        remedy = {
+            "sliding": "Raise EVAL_STRIDE, or set EVAL_MODE=stream",
+            "sgd": "It will stop adapting early. Lower TTT_EPOCHS",
+            "lora": "It will stop adapting early. Raise TTT_CHUNK_SIZE",
+        }.get(mode, "Lower EVAL_SEQ_LEN")
+        job.log.warn(
+            f"the {mode} evaluation needs about {projected[mode]:.0f} s here, over "
+            f"MAX_EVAL_SECONDS={cfg.max_eval_seconds:g}. {remedy}, or use more GPUs."
+        )
 
 
 # ---- Main ------------------------------------------------------------------------------------------------------------
@@ -2988,6 +3163,8 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
     source = env.get("START_FROM", "").strip()
     saved = read_model(Path(source)) if source else None
     cfg = Config.from_env(env, saved["config"] if saved else None)
+    if env.get("LATE_QAT_THRESHOLD") and cfg.late_qat_threshold and not cfg._late_qat:
+        log.warn(f"LATE_QAT_THRESHOLD has no effect, since EXPORT={cfg.export} has no grid to train on.")
     data = Dataset(cfg, log)
     if saved:
         trained_with = saved["tokenizer"]
@@ -3006,7 +3183,27 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
 def keep_compile_cache(cfg: Config) -> None:
     """Beside the logs, not in /tmp: on a rented machine that is the disk that lasts."""
     if cfg.compile:
-        os.environ.setdefault("TORCHINDUCTOR_CACHE_DIR", str(Path(cfg.out_dir, ".compile_cache").absolute()))
+        from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
+
+        if cache_dir() == default_cache_dir():  # Importing the compiler sets the variable, so "unset" proves nothing.
+            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cfg.out_dir, ".compile_cache").absolute())
+
+
+def configure_compiler(job: Job) -> None:
+    """The compiler read its variables when it was imported, so these go to its settings."""
+    from torch._inductor import config
+
+    # From torch 2.10 to 2.12 this fusion is reported to slow such models on an H100.
+    affected = hasattr(config.triton, "mix_order_reduction") and torch.__version__ < "2.13"
+    if affected and "TORCHINDUCTOR_MIX_ORDER_REDUCTION" not in os.environ:
+        config.triton.mix_order_reduction = False
+    plan_graphs(job)
+
+
+def configure_allocator() -> None:
+    """Phases of a run differ in their shapes, which fragments fixed segments. This must precede any use of CUDA."""
+    if "PYTORCH_ALLOC_CONF" not in os.environ:
+        os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
 def fit_machine(job: Job) -> Job:
@@ -3015,9 +3212,7 @@ def fit_machine(job: Job) -> Job:
     cfg = replace(cfg, micro_batch_tokens=cfg.micro_batch_tokens or fitting_microbatch(cfg, job.world.device))
     job = replace(job, cfg=cfg)
     if cfg.compile:
-        if torch.__version__ < "2.13":  # From 2.10 to 2.12 this fusion is reported to slow such models on an H100.
-            os.environ.setdefault("TORCHINDUCTOR_MIX_ORDER_REDUCTION", "0")
-        plan_graphs(job)
+        configure_compiler(job)
     if cfg.fused_mlp:
         check_fused_mlp(cfg, job.world.device)
     return replace(job, cfg=replace(cfg, attention=choose_backend(job)))
@@ -3038,6 +3233,7 @@ class Pipeline:
         self.scorer = build_model(job, data.tokenizer.bos_id, training=False)
         self.machine, self.microbatch_seconds = describe_machine(job.world, code), 0.0
         self.paths = {name: folder / name for name in ("weights.pt", "model.bin")}
+        self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
 
     @functools.cached_property
     def loader(self) -> Loader:
@@ -3101,30 +3297,47 @@ class Pipeline:
                 weight.normal_(0, 0.02, generator=generator)
             if export:
                 self.microbatch_seconds = rehearse_export(self.job, self.scorer)
-            rehearse_evaluation(self.job, self.scorer, len(self.data.val))
+            announce_evaluation(self.job, rehearse_evaluation(self.job, self.scorer, self.data.val))
 
     def score(self, weights: Weights, mode: str) -> Score:
         set_weights(weights_of(self.scorer), weights)
         return evaluate(self.job, self.scorer, self.data, mode)
 
-    def start_trainer(self, checkpoints: Checkpoints) -> Trainer:
-        job, world = self.job, self.job.world
-        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id, training=True))
+    def training_job(self) -> Job:
+        """The job with only as much of the clock reserved as the rehearsal showed calibration to need."""
+        job = self.job
+        if not (job.cfg._calibrates and job.cfg.max_wallclock_seconds):
+            return job
+        reserve = calibration_reserve_ms(job, self.microbatch_seconds)
+        job.log(f"calibration_reserve:{reserve}ms ceiling:{job.cfg.gptq_reserve_ms}ms")
+        return replace(job, cfg=replace(job.cfg, gptq_reserve_ms=reserve))
+
+    def start_trainer(self, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
+        """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
+        world = self.job.world
         state = world.on_leader(checkpoints.load_newest)
         self.loader.take(tuple(state["position"][2:]) if state else (0, 0), 1)  # A bad shard shows before the compile.
-        set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
-        with job.log.timed("compile_and_warmup"):
-            warm_up(trainer)
         self.rehearse(export=True)
+        job = self.training_job()
+        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id, training=True))
+        set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
+        with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
+            step_seconds = warm_up(trainer)
         if state:
             trainer.load_state_dict(state)
             job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
-        return trainer
+        if step_seconds:
+            return trainer, min(job.cfg.iterations, job.cfg._loop_seconds / step_seconds)
+        return trainer, None if job.cfg.max_wallclock_seconds else job.cfg.iterations
 
     def train(self) -> Weights | None:
         """The averaged weights, saved as weights.pt; None if the run was paused."""
         job, checkpoints = self.job, Checkpoints(self.job, self.folder)
-        trainer = self.start_trainer(checkpoints)
+        trainer, expected_steps = self.start_trainer(checkpoints)
+        warn_of_repeats(job, self.data, expected_steps or 0)
+
+        def find_grid() -> float:
+            return fitting_grid(job, trainer.averages.result(), self.description, self.budget)
 
         def validate() -> float:
             with job.log.timed("validation"):
@@ -3134,7 +3347,7 @@ class Pipeline:
 
         graphs, self.interrupts.unsaved = graphs_compiled(), True
         loop = Loop(trainer, self.loader, checkpoints, self.interrupts)
-        reason = loop.run(validate)
+        reason = loop.run(validate, find_grid)
         checkpoints.finish()
         loop.pace.report()
         where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"
@@ -3144,20 +3357,37 @@ class Pipeline:
             return None
         if reason != "iterations":
             job.log(f"stopping_early: {reason} {where}")
-        recompiles = int(job.world.gather_numbers(graphs_compiled() - graphs).max())
-        averaged = "+".join(trainer.averages.means) or "last"
-        job.log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
-        facts = {"stop_reason": reason, "final_lr_scale": loop.plan.lr_scale, "recompiles": recompiles}
-        weights = host_copy(trainer.averages.result())
-        return self.keep(weights, trainer.cursor, steps=trainer.step, loop_seconds=trainer.seconds, **facts)
+        if expected_steps is None:
+            warn_of_repeats(job, self.data, trainer.step)
+        return self.keep_trained(loop, reason, int(job.world.gather_numbers(graphs_compiled() - graphs).max()))
 
-    def keep(self, weights: Weights, cursor: Cursor, **facts: Any) -> Weights:
-        self.store("weights.pt", lambda path: save_state(path, "golf-weights", self.description | {"weights": weights}))
-        self.note(training=facts, cursor=cursor)
+    def keep_trained(self, loop: Loop, reason: str, recompiles: int) -> Weights:
+        trainer, lr_scale = loop.trainer, loop.plan.lr_scale
+        averaged = "+".join(trainer.averages.means) or "last"
+        self.job.log(f"trained: final_lr_scale:{lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
+        facts = {"steps": trainer.step, "loop_seconds": trainer.seconds, "stop_reason": reason}
+        facts |= {"final_lr_scale": lr_scale, "recompiles": recompiles}
+        grid = {"coarseness": trainer.qat_grid, "artifact_bytes": self.job.cfg.artifact_bytes}
+        return self.keep(host_copy(trainer.averages.result()), trainer.cursor, grid, facts)
+
+    def keep(self, weights: Weights, cursor: Cursor, qat_grid: Json | None, facts: Json) -> Weights:
+        """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
+        state = self.description | {"weights": weights, "qat_grid": qat_grid}
+        self.store("weights.pt", lambda path: save_state(path, "golf-weights", state))
+        self.note(training=facts, cursor=cursor, qat_grid=qat_grid)
         self.interrupts.unsaved = False
         if self.interrupts.requested:
             self.interrupts.handle()
         return weights
+
+    def qat_grid(self) -> float | None:
+        """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
+        cfg, grid = self.job.cfg, self.notes.get("qat_grid")
+        return (
+            grid["coarseness"]
+            if grid and cfg.export == "int6" and grid["artifact_bytes"] == cfg.artifact_bytes
+            else None
+        )
 
     def export(self, weights: Weights) -> None:
         """Calibrate on what is left of the clock, score the floats, and write model.bin."""
@@ -3172,8 +3402,7 @@ class Pipeline:
             floats = self.score(weights, "plain")
             log_validation(job, training["steps"], training["loop_seconds"], floats)
         with job.log.timed("export"):
-            budget = cfg.artifact_bytes - len(self.code)
-            artifact, packed = export_weights(job, weights, curvature, self.description, budget)
+            artifact, packed = export_weights(job, weights, curvature, self.description, self.budget, self.qat_grid())
         self.store("model.bin", lambda path: write_atomically(path, artifact))
         tensors: list[Json] = [
             {"name": name, "weights": w.numel(), "bytes": len(packed[name].blob), "damage": packed[name].damage}
@@ -3240,7 +3469,7 @@ class Pipeline:
             self.store("model.bin", lambda path: write_atomically(path, source.read_bytes()))
             self.note(training=untrained, export={"float_plain_bpb": None, "calibration_seconds": 0.0, "tensors": []})
         elif saved and "training" not in self.notes:
-            self.keep(saved["weights"], (0, 0), **untrained)
+            self.keep(saved["weights"], (0, 0), saved.get("qat_grid"), untrained)
         if restored := self.recover("model.bin", "export"):
             self.rehearse(export=False)
             return self.finish(restored)
@@ -3270,6 +3499,7 @@ def report(log: Log, result: Json) -> None:
 
 def run(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     code = Path(__file__).read_bytes()
+    configure_allocator()
     cfg, data, saved = prepare(env, log, code)
     keep_compile_cache(cfg)
     job = fit_machine(Job(cfg, World.join(env, cfg.dist_timeout_seconds), log))

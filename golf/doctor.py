@@ -56,12 +56,12 @@ def check_versions(job: gpt.Job) -> Iterator[Finding]:
 
 
 def check_attention(job: gpt.Job) -> Iterator[Finding]:
-    cfg, device = dataclasses.replace(job.cfg, doc_mask=True, compile=False), job.world.device
+    cfg, device = dataclasses.replace(job.cfg, doc_mask=True), job.world.device
     hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
     for name in gpt.BACKENDS:
         fault = gpt.probe_backend(name, cfg, device)
         if fault and hopper and name == "fa3":
-            yield Finding("attention fa3", FAULT, f"{fault}. Run: pip install {gpt.FA3_WHEEL}")
+            yield Finding("attention fa3", FAULT, f"{fault}. Run: pip install {gpt.fa3_wheel()}")
         else:
             yield Finding(f"attention {name}", "absent" if fault else OK, fault or "matches the reference")
 

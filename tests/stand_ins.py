@@ -52,30 +52,30 @@ backward_op.register_fake(lambda grad, q, k, v, *_: [x.new_empty(x.shape) for x 
 
 
 class Kernel(torch.autograd.Function):
-    """As in the real packages: an autograd function around opaque operators."""
+    """As in the real packages: an autograd function around opaque operators, which takes both lists of bounds."""
 
     @staticmethod
-    def forward(ctx, q, k, v, cu, longest, causal, left, right):
+    def forward(ctx, q, k, v, cu, cu_keys, longest, causal, left, right):
         ctx.save_for_backward(q, k, v, cu)
         ctx.rest = longest, causal, left, right
         return forward_op(q, k, v, cu, longest, causal, left, right)
 
     @staticmethod
     def backward(ctx, grad):
-        return *backward_op(grad, *ctx.saved_tensors, *ctx.rest), None, None, None, None, None
+        return *backward_op(grad, *ctx.saved_tensors, *ctx.rest), None, None, None, None, None, None
 
 
 def flash_attention_2():
     def flash_attn_func(q, k, v, dropout_p=0.0, softmax_scale=None, causal=False, window_size=(-1, -1), softcap=0.0):
         assert not dropout_p and softmax_scale is None
-        return Kernel.apply(q, k, v, None, 0, causal, *window_size)
+        return Kernel.apply(q, k, v, None, None, 0, causal, *window_size)
 
     def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p=0.0, softmax_scale=None,
         causal=False, window_size=(-1, -1), softcap=0.0,
     ):  # fmt: skip
         assert not dropout_p and softmax_scale is None
-        return Kernel.apply(q, k, v, cu_seqlens_q, max_seqlen_q, causal, *window_size)
+        return Kernel.apply(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, causal, *window_size)
 
     return types.SimpleNamespace(flash_attn_func=flash_attn_func, flash_attn_varlen_func=flash_attn_varlen_func)
 
@@ -83,8 +83,8 @@ def flash_attention_2():
 def flash_attention_3(returns_pair=False, has_window=True):
     """Builds before July 2025 return (out, lse), and a build can leave the window out."""
 
-    def call(q, k, v, cu, longest, causal, window_size):
-        out = Kernel.apply(q, k, v, cu, longest, causal, *(window_size if has_window else (-1, -1)))
+    def call(q, k, v, cu, cu_keys, longest, causal, window_size):
+        out = Kernel.apply(q, k, v, cu, cu_keys, longest, causal, *(window_size if has_window else (-1, -1)))
         return (out, out.new_zeros(1)) if returns_pair else out
 
     def flash_attn_func(
@@ -92,14 +92,14 @@ def flash_attention_3(returns_pair=False, has_window=True):
         window_size=(-1, -1), attention_chunk=0, softcap=0.0,
     ):  # fmt: skip
         assert softmax_scale is None and qv is None
-        return call(q, k, v, None, 0, causal, window_size)
+        return call(q, k, v, None, None, 0, causal, window_size)
 
     def flash_attn_varlen_func(
         q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, seqused_q=None, seqused_k=None,
         softmax_scale=None, causal=False, qv=None, q_descale=None, k_descale=None, v_descale=None, window_size=(-1, -1),
     ):  # fmt: skip
         assert seqused_q is None and softmax_scale is None and qv is None
-        return call(q, k, v, cu_seqlens_q, max_seqlen_q, causal, window_size)
+        return call(q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, causal, window_size)
 
     return types.SimpleNamespace(flash_attn_func=flash_attn_func, flash_attn_varlen_func=flash_attn_varlen_func)
 

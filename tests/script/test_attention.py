@@ -71,12 +71,14 @@ def test_the_fastest_back_end_that_is_right_is_chosen(kernels, monkeypatch):
     assert gpt.choose_backend(local_job(dataclasses.replace(cfg, compute_dtype="float32"))) == "chunked"
 
 
-def test_hopper_without_flash_attention_3_gets_the_install_command(monkeypatch, capsys):
+@pytest.mark.parametrize(("cuda", "folder"), [("12.8", "cu128"), ("13.0", "cu130")])
+def test_hopper_without_flash_attention_3_gets_the_install_command(monkeypatch, capsys, cuda, folder):
+    monkeypatch.setattr(torch.version, "cuda", cuda)
     monkeypatch.setattr(gpt, "probe_backend", lambda name, *_: "missing" if name == "fa3" else "")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     job = gpt.Job(tiny_config(ATTENTION="auto"), gpt.World(torch.device("cuda")), gpt.Log())
     assert gpt.choose_backend(job) == "fa2"
-    assert "pip install https://download.pytorch.org/whl/cu128/flash_attn_3" in capsys.readouterr().out
+    assert f"pip install https://download.pytorch.org/whl/{folder}/flash_attn_3" in capsys.readouterr().out
 
 
 SMALL = {
@@ -99,13 +101,11 @@ LOOPED = FRONTIER | SMALL | {"LOOP_END": 0, "PARALLEL_START_LAYER": 1, "NUM_GPUS
 def test_a_compiled_run_on_each_back_end_matches_the_eager_cpu_path(
     kernels, traced, dataset, tmp_path, monkeypatch, name, settings
 ):
-    rehearse, graphs = gpt.Pipeline.rehearse, []
-    monkeypatch.setattr(
-        gpt.Pipeline, "rehearse", lambda *a, **k: (rehearse(*a, **k), graphs.append(gpt.graphs_compiled()))
-    )
+    warm_up, graphs = gpt.warm_up, []
+    monkeypatch.setattr(gpt, "warm_up", lambda trainer: (warm_up(trainer), graphs.append(gpt.graphs_compiled()))[0])
     result = train(dataset, tmp_path, ATTENTION=name, COMPILE=1, VAL_LOSS_EVERY=3, **settings)
     assert result["config"]["attention"] == name
-    assert result["recompiles"] == 0 and graphs == [gpt.graphs_compiled()], "something compiled after the rehearsal"
+    assert result["recompiles"] == 0 and graphs == [gpt.graphs_compiled()], "something compiled after the warm-up"
     eager = train(dataset, tmp_path, RUN_ID="eager", ATTENTION="chunked", **settings)
     assert result["val_bpb"] == pytest.approx(eager["val_bpb"], abs=0.02)
 
@@ -117,6 +117,22 @@ def test_the_number_of_documents_needs_no_new_graph(kernels, traced):
         tokens = gpt.random_tokens(cfg, 1, 513, documents)[None]
         with torch.no_grad(), torch.compiler.set_stance("default" if documents == 3 else "fail_on_recompile"):
             assert losses(model, gpt.make_batch(*gpt.cut_sequences(tokens, 64), 1, CPU)).isfinite().all()
+
+
+@pytest.mark.parametrize("name", ["fa3", "fa2"])
+def test_flash_attention_survives_tracing_with_document_bounds(kernels, name):
+    torch.compiler.reset()
+    assert gpt.probe_backend(name, tiny_config(COMPILE=1, COMPUTE_DTYPE="bfloat16", DOC_MASK=1), CPU) == ""
+
+
+def test_lora_needs_one_graph_for_all_lengths_and_numbers_of_documents(kernels, traced):
+    cfg = tiny_config(**LOOPED, ATTENTION="fa3", COMPILE=1, TTT_BATCH_SIZE=4)
+    job, model = local_job(cfg), gpt.GPT(cfg, 1, gpt.BACKENDS["fa3"]())
+    tokens = gpt.random_tokens(cfg, 1, 400, 0)
+    tokens[[0, 150, 200, 270, 330, 390]] = 1
+    before = gpt.graphs_compiled()
+    gpt.target_losses(job, model, tokens, "lora")
+    assert gpt.graphs_compiled() - before == 2  # The other scores frozen, should time run out.
 
 
 @pytest.mark.gpu

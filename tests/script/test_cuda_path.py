@@ -121,7 +121,7 @@ def test_no_collective_or_operator_gets_a_tensor_off_the_device(dataset, group_o
     gpt.warm_up(trainer)
     trainer.state_dict()
     gpt.calibrate(job, scorer, gpt.Loader(cfg, gpt.Dataset(cfg, job.log)), (0, 0), np.inf, 0)
-    gpt.rehearse_evaluation(job, scorer, 600)
+    gpt.rehearse_evaluation(job, scorer, gpt.random_tokens(cfg, 1, 600, 3))
     assert {name for name, _ in calls} == {"all_reduce", "reduce_scatter", "all_gather"}
     with pytest.raises(AssertionError):
         world.sum(torch.zeros(1))

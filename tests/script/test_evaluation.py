@@ -55,12 +55,35 @@ def test_windows_cover_each_target_once_with_the_promised_context(seed):
 
 @pytest.mark.parametrize("masked", [0, 1])
 def test_frozen_modes_match_scoring_one_target_at_a_time(masked):
-    tokens, long = text(), text(140)
+    tokens = text()
     assert_same(losses("plain", tokens, DOC_MASK=masked), one_at_a_time(tokens, lambda i: i // 8 * 8, DOC_MASK=masked))
     sliding = one_at_a_time(tokens, lambda i: max(0, math.ceil((i - 7) / 3) * 3), DOC_MASK=masked)
     assert_same(losses("sliding", tokens, DOC_MASK=masked), sliding)
-    stream = one_at_a_time(long, lambda i: 0 if i < 128 else 121, lookback=7, DOC_MASK=masked)
-    assert_same(losses("stream", long, DOC_MASK=masked), stream)
+
+
+def test_a_stream_matches_scoring_one_target_at_a_time():
+    stream = one_at_a_time(text(140), lambda i: 0 if i < 128 else 121, lookback=7, DOC_MASK=0)
+    assert_same(losses("stream", text(140), DOC_MASK=0), stream)
+
+
+def test_under_document_masks_a_stream_gives_only_contexts_that_training_gives():
+    """Each loss is that of a plain pass over the target's whole document, or over at least 7 tokens of it."""
+    tokens, scored = text(), losses("stream", text())
+    document = [max(start for start in (0, 5, 6, 30) if start <= i) for i in range(len(tokens))]
+    contexts = [one_at_a_time(tokens, lambda i, n=n: max(document[i], i + 1 - n)) for n in (7, 8)]
+    assert ((torch.stack(contexts) - scored).abs().amin(0) < 2e-4).all()
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_document_windows_cover_each_target_once_with_the_promised_context(seed):
+    rng = np.random.default_rng(seed)
+    length = rng.integers(2, 20)
+    stride, tokens = rng.integers(1, length + 1), rng.integers(rng.integers(2, 40), size=rng.integers(2, 200))
+    windows = gpt.plan_document_windows(tokens, 1, length, stride)
+    assert [i for window in windows for i in range(window.first, window.end)] == list(range(len(tokens) - 1))
+    for start, first, end in windows:
+        assert end - start <= length
+        assert start == 0 or tokens[start] == 1 or first - start == length - stride
 
 
 def test_no_layer_of_a_stream_looks_further_back_than_the_evaluation_length():

@@ -97,19 +97,21 @@ def test_recompute_keeps_less_and_gives_the_same_gradient():
 
 
 @pytest.mark.parametrize("compile_", [0, 1])
-def test_qat_switches_on_with_no_new_graph_and_trains_on_the_export_grid(traced, compile_):
+@pytest.mark.parametrize("grid", [0, 0.7])
+def test_qat_switches_on_with_no_new_graph_and_trains_on_the_export_grid(traced, compile_, grid):
     cfg = tiny_config(COMPILE=compile_, NUM_LAYERS=1, VE_ENABLED=0, WINDOW_ATTN_SIZE=0, NUM_GPUS_LONG=0)
     trainer, plan = gpt.Trainer(local_job(cfg), random_model(cfg)), gpt.plan_step(cfg, 0, 0)
     batches = trainer.batches(gpt.random_tokens(cfg, 1, 513, 2)[None])
     exact = trainer.backward(batches, plan)
     trainer.model.zero_grad()
+    trainer.qat_grid = grid
     with torch.compiler.set_stance("fail_on_recompile"):
         rounded = trainer.backward(batches, plan._replace(qat=True))
     exported = gpt.Trainer(local_job(tiny_config(NUM_GPUS_LONG=0)), random_model(cfg))
     for name, weight in gpt.weights_of(exported.model).items():
         if gpt.is_block_matrix(name):
             weight.copy_(
-                torch.from_numpy(gpt.decode_rows(gpt.RowCoder(weight, None, 31).encode(0, 0).blob, weight.shape))
+                torch.from_numpy(gpt.decode_rows(gpt.RowCoder(weight, None, 31).encode(grid, 0).blob, weight.shape))
             )
     assert abs(rounded - exported.backward(batches, plan)) < 0.1 * abs(rounded - exact)
     torch.testing.assert_close(*(gpt.flat_gradient(list(t.model.parameters())) for t in (trainer, exported)))

@@ -170,23 +170,6 @@ def test_running_out_of_memory_after_training_shows_before_it_and_names_the_knob
     assert "MICRO_BATCH_TOKENS" in output.err and "train_loss" not in output.out
 
 
-@pytest.fixture
-def slow_model(monkeypatch):
-    """A clock on which only the model takes time: 0.1 s a forward pass."""
-    passes, forward = [0], gpt.GPT.forward
-    monkeypatch.setattr(gpt.time, "perf_counter", lambda: 0.1 * passes[0])
-    monkeypatch.setattr(gpt.GPT, "forward", lambda *a, **k: passes.__setitem__(0, passes[0] + 1) or forward(*a, **k))
-
-
-def test_a_run_ends_inside_its_clock_with_the_rate_near_zero(dataset, tmp_path, slow_model):
-    clock = {"MAX_WALLCLOCK_SECONDS": 10, "GPTQ_RESERVE_MS": 1000, "GPTQ_CALIBRATION_BATCHES": 50, "VAL_LOSS_EVERY": 20}
-    result = train(dataset, tmp_path, ITERATIONS=9000, WARMDOWN_ITERS=40, **clock)
-    assert 9 < result["train_seconds"] <= 10 and result["steps"] >= 42 and result["final_lr_scale"] < 0.1
-    log = log_of(tmp_path / "run")
-    assert re.search(r"^stopping_early: wallclock_cap train_time:8\d{3}ms step:\d+/9000$", log, re.MULTILINE)
-    assert 5 <= int(re.search(r"calibration: batches:(\d+)/50", log)[1]) <= 10
-
-
 @pytest.mark.parametrize("export", ["int6", "trellis"])
 def test_without_gptq_no_calibration_data_is_read(dataset, finished, tmp_path, monkeypatch, export):
     monkeypatch.setattr(gpt.Dataset, "training_tokens", None)

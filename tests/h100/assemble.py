@@ -19,20 +19,21 @@ class Usage(NamedTuple):
 
 
 def heaviest(launches, count):
-    """The kernels that take the most time in these launches."""
+    """The kernels that take the most time in these launches. Graphs repeat a kernel under one label."""
+    kernels = {launch.label: launch.kernel for launch in launches if launch.kernel}
     seconds = collections.Counter()
     for launch in launches:
         if launch.kernel:
-            seconds[launch.kernel] += launch.seconds
-    return [kernel for kernel, _ in seconds.most_common(count)]
+            seconds[launch.label] += launch.seconds
+    return [kernels[label] for label, _ in seconds.most_common(count)]
 
 
 def usage_of(kernel):
-    """That of the leanest tile that Inductor would try. On a device it passes over those that spill."""
+    """That of the worst tile that Inductor would try, since only a device can tell which it would choose."""
     triton_helpers.set_driver_to_gpu = returning(None)
     with config.patch(use_static_cuda_launcher=False):
         tuner = getattr(PyCodeCache.load(kernel.source), kernel.name)
-        return min(read_usage(tuner._precompile_config(tile).kernel.asm["cubin"]) for tile in tuner.configs)
+        return max(read_usage(tuner._precompile_config(tile).kernel.asm["cubin"]) for tile in tuner.configs)
 
 
 def read_usage(cubin):

@@ -25,7 +25,7 @@ from torch._inductor.graph import GraphLowering
 KERNELS = {}  # By name, those of the graph that is being lowered.
 
 
-@dataclass(eq=False)
+@dataclass
 class Kernel:
     """A Triton kernel that Inductor wrote."""
 

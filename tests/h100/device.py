@@ -1,6 +1,7 @@
 """A CUDA device that computes nothing. Its tensors are fake, and it keeps account of launches and memory."""
 
 import contextlib
+import warnings
 import weakref
 
 import operators
@@ -113,5 +114,6 @@ def move_module(module, device):
 def attached():
     torch.nn.Module.to = move_module
     torch._C._set_only_lift_cpu_tensors(True)  # Else torch.tensor(..., device="cuda") goes round the mode.
+    warnings.filterwarnings("ignore", "Accessing the data pointer of FakeTensor")  # `copy.deepcopy` does.
     with DEVICE:
         yield

@@ -102,6 +102,7 @@ class Run:
         """By name, each phase's share of the clock and the plan of its first step."""
         plans = collections.defaultdict(list)
         for sample in range(CLOCK_SAMPLES):
+            # The schedule has one measure of progress, whether the clock or the steps drive it.
             step = int((sample + 0.5) / CLOCK_SAMPLES * self.cfg.iterations)
             plan = self.gpt.plan_step(self.cfg, step, 0.0)
             plans["looped" if plan.looped else "unlooped"].append(plan)

@@ -11,7 +11,7 @@ import torch
 
 BUDGET = Path(__file__).with_name("budget.json")  # By recipe: the bytes that a two-layer step moves on a mean rank.
 ALLOWED_GROWTH = 0.03
-HEAVIEST = 6  # Kernels of the training step to assemble.
+HEAVIEST = 12  # Kernels of the training step to assemble.
 
 
 def graphs():

@@ -45,8 +45,11 @@ def describe(operator, args, kwargs, result, values_of):
         return describe_product(name, left, right.size(-1), size)
     if name == "golf::mlp_product":
         left, right = tensors_in(args)[:2]
-        return describe_product(name, left, right.size(0), size)
-    return Launch("memory", f"{name} {shape_of(tensors_in(args, result)[0])}", size) if size else None
+        return describe_product(name, left, right.size(0), size)  # Its right factor is [columns, depth].
+    if not size:
+        return None
+    largest = max(tensors_in(args, result), key=torch.numel)
+    return Launch("memory", f"{name} {shape_of(largest)}", size)
 
 
 def bytes_moved(operator, arguments, result):

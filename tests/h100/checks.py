@@ -41,7 +41,7 @@ def launches():
 
 
 def empty(*shape):
-    return torch.empty(shape, dtype=torch.bfloat16, device="cuda")
+    return torch.empty(shape, dtype=torch.bfloat16, device="cuda:0")
 
 
 @pytest.mark.parametrize("recipe", driver.TWO_LAYERS)
@@ -118,7 +118,7 @@ def test_our_own_kernels_pay_for_every_argument_and_result(launches):
 
 def test_packed_sequences_cost_what_they_do_apart(launches):
     options = {"causal": True, "window_size": (-1, -1)}
-    bounds = torch.tensor([0, 2048, 8192, 8192], dtype=torch.int32).to("cuda")
+    bounds = torch.tensor([0, 2048, 8192, 8192], dtype=torch.int32).to("cuda:0")
     flash_attn_interface.flash_attn_varlen_func(*[empty(8192, 8, 64)] * 3, bounds, bounds, 6144, 6144, **options)
     for length in (2048, 6144):
         flash_attn_interface.flash_attn_func(*[empty(1, length, 8, 64)] * 3, **options)

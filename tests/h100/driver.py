@@ -3,6 +3,7 @@
 import collections
 import contextlib
 import importlib.util
+import inspect
 import sys
 import tempfile
 from dataclasses import replace
@@ -34,9 +35,10 @@ CLOCK_SAMPLES = 1000
 
 
 def replace_probes(gpt):
-    """Every replacement of a function of the script. These need real values, so here each kernel passes."""
-    gpt.probe_backend = machine.returning("")
+    """Every replacement of a function of the script. These need real values, so here each kernel passes and wins."""
+    gpt.probe_backend = gpt.probe_kernel = machine.returning("")
     gpt.mismatch = machine.returning(0.0)
+    gpt.wins_trial = machine.returning(True)
 
 
 class Step(NamedTuple):
@@ -98,6 +100,12 @@ class Run:
         cfg = replace(cfg, vocab_size=cfg.vocab_size or VOCABULARIES[cfg.recipe])
         return gpt.fit_machine(gpt.Job(cfg, world, gpt.Log(silent=True)))
 
+    def build_model(self, training):
+        """Older scripts, which `--script` compares with, build one model to train and another to score."""
+        asks = "training" in inspect.signature(self.gpt.build_model).parameters
+        options = {"training": training} if asks else {}
+        return self.gpt.build_model(self.jobs[0], documents.BOS_ID, **options)
+
     def phases(self):
         """By name, each phase's share of the clock and the plan of its first step."""
         plans = collections.defaultdict(list)
@@ -111,7 +119,7 @@ class Run:
     def steps(self):
         """A Step for each phase and each kind of rank."""
         blocks = documents.step_tokens(self.cfg.train_batch_tokens, machine.RANKS)[None]
-        model = self.gpt.build_model(self.jobs[0], documents.BOS_ID, training=True)
+        model = self.build_model(training=True)
         kinds = collections.defaultdict(list)
         for rank, job in enumerate(self.jobs):
             kinds[work_in(self.gpt.Trainer(job, model).batches(blocks))].append(rank)
@@ -126,7 +134,7 @@ class Run:
     def evaluations(self):
         """Rehearse each evaluation mode, and yield its name and its launches."""
         job = self.jobs[0]
-        model = self.gpt.build_model(job, documents.BOS_ID, training=False)
+        model = self.build_model(training=False)
         for mode, knobs in EVALUATIONS.items():
             in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **knobs))
             with DEVICE.recording() as launches:

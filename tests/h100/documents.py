@@ -24,6 +24,9 @@ def typical_tokens(count):
     return tokens
 
 
-def step_tokens(count, shares):
-    """A step's inputs and its last target, with the same documents in each share."""
-    return np.resize(typical_tokens(count // shares), count + 1)
+def step_tokens(count, microbatches):
+    """A step's inputs and its last target. However the step is dealt, a microbatch's positions hold typical text."""
+    tokens = np.full(count + 1, FILLER_ID)
+    for positions in microbatches:
+        tokens[positions.ravel()] = typical_tokens(positions.size)
+    return tokens

@@ -118,17 +118,16 @@ class Run:
 
     def steps(self):
         """A Step for each phase and each kind of rank."""
-        blocks = documents.step_tokens(self.cfg.train_batch_tokens, machine.RANKS)[None]
         model = self.build_model(training=True)
         kinds = collections.defaultdict(list)
         for rank, job in enumerate(self.jobs):
-            kinds[work_in(self.gpt.Trainer(job, model).batches(blocks))].append(rank)
+            kinds[work_in(typical_batches(self.gpt.Trainer(job, model)))].append(rank)
         for ranks in kinds.values():
             trainer = self.gpt.Trainer(self.jobs[ranks[0]], model)
+            batches = typical_batches(trainer)
+            shapes = [list(batch.inputs.shape) for batch in batches]
             for phase, (share, plan) in self.phases().items():
-                batches = trainer.batches(blocks)
                 take_step(trainer, batches, plan)  # The first one compiles, and allocates the optimiser's state.
-                shapes = [list(batch.inputs.shape) for batch in batches]
                 yield Step(phase, share, ranks, shapes, *take_step(trainer, batches, plan))
 
     def evaluations(self):
@@ -140,6 +139,11 @@ class Run:
             with DEVICE.recording() as launches:
                 self.gpt.target_losses(in_mode, model, self.gpt.rehearsal_tokens(in_mode, model, mode), mode)
             yield mode, launches
+
+
+def typical_batches(trainer):
+    tokens = documents.step_tokens(trainer.job.cfg.train_batch_tokens, trainer.microbatches)
+    return trainer.batches(tokens[None])
 
 
 def work_in(batches):

@@ -44,7 +44,7 @@ def empty(*shape):
     return torch.empty(shape, dtype=torch.bfloat16, device="cuda:0")
 
 
-@pytest.mark.parametrize("recipe", driver.TWO_LAYERS)
+@pytest.mark.parametrize("recipe", sorted(driver.TWO_LAYERS))  # In this order two workers share them evenly.
 def test_every_graph_lowers_with_no_spill_and_within_its_bytes(recipe):
     done = tool("lower", recipe)
     assert done.returncode == 0, done.stdout + done.stderr

@@ -11,6 +11,7 @@ Contents (a section uses only those above it)
     Data         shards, bytes per target, the loader, the batch plan
     Attention    one contract over four back ends
     Model        the forward pass and the loss
+    Kernels      faster forms of the model's operations, and the choice among them
     Optimizer    sharded Muon and AdamW
     Schedule     the shared clock, the plan of a step, weight averaging
     Evaluation   bits per byte: plain, sliding, stream, test-time training
@@ -55,6 +56,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
 from torch.utils.checkpoint import checkpoint
 
 # What programs may import and rely on. Everything else is yours to edit, and ours to change.
@@ -245,10 +247,11 @@ class Config:
     attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
     compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
     compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
-    mix_layout: str = local_knob("ranks", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
+    mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
     micro_batch_tokens: int = local_knob(0)  # Most tokens in one forward pass; by default what fits the device.
     recompute: bool = local_knob(False)  # Run each block again in the backward pass, to save memory.
-    fused_mlp: bool = local_knob(False)  # Train with the Triton kernel for the MLP.
+    kernels: str = local_knob("auto")  # `auto` times each on a GPU; or `none`, `all`, or a list such as `heads,mlp`.
+    fused_mlp: bool | None = local_knob(None)  # 1 forces the `mlp` kernel on and 0 off, whatever KERNELS says.
 
     # Faults
     resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
@@ -331,7 +334,7 @@ def derived_defaults(values: Json) -> Json:
 
 
 def parse_knob(spec: Field[Any], text: str) -> Any:
-    kind: Any = type(spec.default)
+    kind: Any = bool if spec.default is None else type(spec.default)  # None is a switch left to the run.
     text = text.strip()
     try:
         if kind is bool:
@@ -587,6 +590,10 @@ def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
 
 
+def compile_cache() -> str:
+    return library("torch._inductor.runtime.cache_dir_utils").cache_dir()
+
+
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
     """Leave the old file or the new one, whenever the process dies or the disk fills."""
     partial = path.with_name(path.name + ".partial")
@@ -600,6 +607,10 @@ def write_atomically(path: Path, content: bytes | memoryview) -> None:
         partial.unlink(missing_ok=True)
 
 
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:120]
+
+
 @contextmanager
 def reading(path: Path, what: str) -> Iterator[None]:
     """Turn whatever a parser raises on a bad file into a message that names the file."""
@@ -609,8 +620,7 @@ def reading(path: Path, what: str) -> Iterator[None]:
     except UserError:
         raise
     except Exception as error:
-        cause = f"{type(error).__name__}: {error}".splitlines()[0][:120]
-        raise UserError(f"{path} is damaged or is not {what} ({cause}). Get a good copy.") from None
+        raise UserError(f"{path} is damaged or is not {what} ({first_line(error)}). Get a good copy.") from None
 
 
 def check_version(path: Path, version: int, newest: int) -> None:
@@ -990,32 +1000,42 @@ class Loader:
 class Batch(NamedTuple):
     inputs: Tensor  # [B, T]
     targets: Tensor  # [B, T]; -1 where nothing is scored.
-    bounds: Tensor | None  # Under DOC_MASK, see `document_bounds`.
+    bounds: Tensor | None  # Where rows hold several documents or sequences; see `segment_bounds`.
 
 
-def document_bounds(tokens: Tensor, bos_id: int) -> Tensor:
-    """Where each document starts in the flattened batch, then its end: FlashAttention's cu_seqlens.
+def segment_bounds(starts: Tensor) -> Tensor:
+    """FlashAttention's cu_seqlens: where each row begins and `starts` [B, T] is true, then the flattened batch's end.
 
     The end is repeated up to a multiple of 64 entries, so that even a kernel that cannot be traced with a symbolic
     length leads to few graphs.
     """
-    starts = tokens == bos_id
+    starts = starts.clone()
     starts[:, 0] = True
     bounds = starts.flatten().nonzero()[:, 0]
-    return F.pad(bounds, (0, 64 - len(bounds) % 64), value=tokens.numel()).int()
+    return F.pad(bounds, (0, 64 - len(bounds) % 64), value=starts.numel()).int()
 
 
-def make_batch(inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device) -> Batch:
-    """`bos_id` asks for document bounds. They are found on the host, where that costs no device sync."""
+def document_bounds(tokens: Tensor, bos_id: int) -> Tensor:
+    return segment_bounds(tokens == bos_id)
+
+
+def make_batch(
+    inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device, cuts: np.ndarray | None = None
+) -> Batch:
+    """Rows are cut at `bos_id`, and where `cuts` [B, T] is true. On the host, that costs no device sync."""
 
     def send(tensor: Tensor) -> Tensor:
         return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
-    tokens, bounds = torch.from_numpy(inputs.astype(np.int64)), None
     if bos_id is not None:
-        bounds = send(document_bounds(tokens, bos_id))
+        cuts = inputs == bos_id if cuts is None else cuts | (inputs == bos_id)
+    bounds = None
+    if cuts is not None:
+        bounds = send(segment_bounds(torch.from_numpy(cuts)))
         torch._dynamo.maybe_mark_dynamic(bounds, 0)
-    return Batch(send(tokens), send(torch.from_numpy(targets.astype(np.int64))), bounds)
+    return Batch(
+        send(torch.from_numpy(inputs.astype(np.int64))), send(torch.from_numpy(targets.astype(np.int64))), bounds
+    )
 
 
 def cut_sequences(blocks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -1055,14 +1075,44 @@ def deal_sequences(cfg: Config, ranks: int) -> list[list[tuple[int, int]]]:
     return hands
 
 
+def packs_sequences(cfg: Config) -> bool:
+    """Whether short sequences share a long row, so that one pass takes both. `chunked` would pay for the whole row."""
+    short, long = min(cfg._share_lengths), max(cfg._share_lengths)
+    return cfg.mix_layout == "balanced" and cfg.attention != "chunked" and short < long and long % short == 0
+
+
 def plan_microbatches(cfg: Config, rank: int, ranks: int) -> list[np.ndarray]:
     """A rank's forward passes, each as the positions [B, T] of its tokens in the step."""
-    hand, plan = deal_sequences(cfg, ranks)[rank], []
-    for length in sorted({length for length, _ in hand}):
-        offsets = np.array([at for n, at in hand if n == length])
-        passes = -(-len(offsets) // max(1, cfg.micro_batch_tokens // length))
-        plan += [part[:, None] + np.arange(length) for part in np.array_split(offsets, passes)]
+    rows = [np.arange(at, at + length) for length, at in deal_sequences(cfg, ranks)[rank]]
+    if packs_sequences(cfg):
+        rows = pack_rows(rows, max(cfg._share_lengths))
+    plan = []
+    for length in sorted({len(row) for row in rows}):
+        alike = np.stack([row for row in rows if len(row) == length])
+        passes = math.ceil(len(alike) / max(1, cfg.micro_batch_tokens // length))
+        plan += np.array_split(alike, passes)
     return plan
+
+
+def pack_rows(rows: list[np.ndarray], length: int) -> list[np.ndarray]:
+    """Join shorter rows up to this length. The last may stay short."""
+    packed = [row for row in rows if len(row) == length]
+    if short := [row for row in rows if len(row) < length]:
+        joined = np.concatenate(short)
+        packed += np.split(joined, range(length, len(joined), length))
+    return packed
+
+
+def sequence_lengths(cfg: Config, positions: np.ndarray) -> np.ndarray:
+    """The length of the sequence that each of these positions of a step lies in."""
+    return np.array(cfg._share_lengths)[positions // (cfg.train_batch_tokens // cfg.virtual_gpus)]
+
+
+def cut_batch(job: Job, blocks: np.ndarray, positions: np.ndarray, bos_id: int | None) -> Batch:
+    """The microbatch at these positions [B, T] of a step's blocks."""
+    block, at = np.divmod(positions, blocks.shape[1] - 1)
+    cuts = positions % sequence_lengths(job.cfg, positions) == 0 if packs_sequences(job.cfg) else None
+    return make_batch(blocks[block, at], blocks[block, at + 1], bos_id, job.world.device, cuts)
 
 
 def fitting_microbatch(cfg: Config, device: torch.device) -> int:
@@ -1078,9 +1128,10 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
 
 # ---- Attention -------------------------------------------------------------------------------------------------------
 # attend(q [B, T, H, E], k, v [B, T, G, E], window, bounds) -> [B, T, H, E]. Query i sees the keys up to i, back to
-# i - window unless that is 0, and, given `document_bounds`, only those of its own document.
+# i - window unless that is 0, and, given `segment_bounds`, only those of its own segment.
 
 Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
+KERNEL_TOLERANCE = 0.03  # Relative. Rounding to bfloat16 stays under a third of it.
 
 
 def fa3_wheel() -> str:
@@ -1162,17 +1213,23 @@ BACKENDS: dict[str, Callable[[], Attend]] = {  # Fastest first.
 }
 
 
-def mismatch(
-    candidate: Callable[..., Tensor], reference: Callable[..., Tensor], inputs: list[Tensor], *rest: Any
-) -> float:
-    """The largest relative error in a kernel's output and gradients, against a reference in float32."""
-    results = []
-    for function, dtype in ((candidate, inputs[0].dtype), (reference, torch.float32)):
-        leaves = [x.detach().to(dtype).requires_grad_() for x in inputs]
-        out = function(*leaves, *rest)
-        direction = torch.arange(out.numel(), device=out.device).cos().view(out.shape)
-        results.append([out.detach(), *torch.autograd.grad((out * direction).sum(), leaves)])
-    errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in zip(*results)])
+def gradient_leaves(arguments: Sequence[Any]) -> list[Tensor]:
+    tensors = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
+    return tensors + [weight for x in arguments if isinstance(x, nn.Module) for weight in x.parameters()]
+
+
+def results_of(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
+    """A function's outputs, then the gradients of its arguments."""
+    outputs = tree_leaves(function(*arguments))
+    directions = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
+    return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, gradient_leaves(arguments), directions)]
+
+
+def mismatch(candidate: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> float:
+    """The largest relative error in a kernel's outputs and gradients, against a reference in float32."""
+    wide = [x.float() if isinstance(x, Tensor) and x.requires_grad else x for x in arguments]
+    pairs = zip(results_of(candidate, arguments), results_of(reference, wide), strict=True)
+    errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in pairs])
     return errors.nan_to_num(math.inf).max().item()
 
 
@@ -1180,17 +1237,17 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
     """Why a back end cannot serve this model here, or "" if it can. An import proves little, so this calls it."""
     generator, dtype = torch.Generator().manual_seed(0), getattr(torch, cfg.compute_dtype)
     shapes = [(2, 160, heads, cfg._head_dim) for heads in (cfg.num_heads, cfg.num_kv_heads, cfg.num_kv_heads)]
-    inputs = [torch.randn(shape, generator=generator).to(device, dtype) for shape in shapes]
+    inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
     bounds = document_bounds(torch.arange(320, device=device).view(2, 160) % 50, 7)
     try:
         attend = BACKENDS[name]()
         if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
         for window, marks in itertools.product((0, 3), (None, bounds) if cfg.doc_mask else (None,)):
-            if (error := mismatch(attend, attend_dense, inputs, window, marks)) > 0.03:
+            if (error := mismatch(attend, attend_dense, *inputs, window, marks)) > KERNEL_TOLERANCE:
                 return f"it is {error:.0%} off the reference"
     except Exception as error:
-        return f"{type(error).__name__}: {error}".splitlines()[0][:100]
+        return first_line(error)
     return ""
 
 
@@ -1215,10 +1272,33 @@ def choose_backend(job: Job) -> str:
 
 INT6_LEVELS, INT8_LEVELS = 31, 127
 STREAM_PIECE = 16  # Length of a piece of stream evaluation over EVAL_SEQ_LEN; the rotary table must reach that far.
+NORM_EPS = 1e-7
 
 
-def norm(x: Tensor) -> Tensor:
-    return F.rms_norm(x, x.shape[-1:], eps=1e-7)  # It takes its statistics in float32.
+def inverse_rms(x: Tensor) -> Tensor:
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + NORM_EPS)
+
+
+class Norm(torch.autograd.Function):
+    """RMS norm whose gradient reads its output, which the next product keeps anyway, and not its input too."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: float) -> Tensor:
+        scale = gain * inverse_rms(x)
+        out = (x * scale).to(x.dtype)
+        ctx.save_for_backward(out, scale)
+        ctx.gain = gain
+        return out
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        out, scale = ctx.saved_tensors
+        along = (grads[0] * out).mean(-1, keepdim=True) / ctx.gain**2
+        return (grads[0] - along * out) * scale.to(out.dtype), None
+
+
+def norm(x: Tensor, gain: float = 1.0) -> Tensor:
+    return Norm.apply(x, gain)
 
 
 def row_steps(weight: Tensor, levels: float | Tensor) -> Tensor:
@@ -1234,21 +1314,64 @@ class Linear(nn.Module):
         # How much of the rounding error to add, and the grid's levels. A tensor, so that a change needs no new graph.
         self.qat: Tensor | None = None
 
-    def cast(self, dtype: torch.dtype) -> Tensor:
-        if self.qat is None:
-            return self.weight.to(dtype)
-        mix, levels = self.qat.unbind()
-        exact = self.weight.detach()
-        steps = row_steps(exact, levels)
-        error = (exact / steps).round() * steps - exact
-        return (self.weight + mix * error).to(dtype)
+    def cast(self, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
+        weight: Tensor = self.weight
+        if self.qat is not None:
+            mix, levels = self.qat.unbind()
+            exact = weight.detach()
+            steps = row_steps(exact, levels)
+            weight = weight + mix * ((exact / steps).round() * steps - exact)
+        return (weight if scale is None else scale[:, None] * weight).to(dtype)
 
-    def forward(self, x: Tensor) -> Tensor:
-        return F.linear(x, self.cast(x.dtype))
+    def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
+        """`scale` [d_out] multiplies the output. Folded into the weight, it costs no pass over the activations."""
+        return F.linear(x, self.cast(x.dtype, scale))
 
 
 def filled(value: float, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.full(shape, float(value)))
+
+
+def project_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
+    return torch.cat([q(x), k(x), v(x)], -1)
+
+
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    cos, sin = rotation.unbind()
+    a, b, rest = x.split([cos.size(-1), cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
+    return torch.cat([(a * cos + b * sin).to(x.dtype), (b * cos - a * sin).to(x.dtype), rest], -1)
+
+
+def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split qkv [B, T, H + 2G, E]. Queries and keys are normalised and rotated, and queries get a gain [H, 1]."""
+    groups = (qkv.size(2) - len(q_gain)) // 2
+    q, k, v = qkv.split([len(q_gain), groups, groups], 2)
+    return rotate(norm(q), rotation) * q_gain.to(q.dtype), rotate(norm(k), rotation), v
+
+
+def remove_own_value(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+    """XSA: take from each head's output its part along the value of the same position. Then apply gate [B, T, H]."""
+    grouped = y.unflatten(2, (v.size(2), -1))
+    own = v[:, :, :, None].expand_as(grouped)
+    share = (grouped * own).mean(-1, keepdim=True) / ((own * own).mean(-1, keepdim=True) + NORM_EPS)
+    return (grouped - share * own).flatten(2, 3) * gate[..., None]
+
+
+def feed_forward(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tensor) -> Tensor:
+    return down(F.leaky_relu(up(x), slope).square(), scale)
+
+
+class Operations(NamedTuple):
+    """The functions above define the model. A run swaps one for a kernel only if that gives the same results, so
+    they are safe to edit."""
+
+    qkv: Callable[..., Tensor] = project_qkv
+    heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
+    xsa: Callable[..., Tensor] = remove_own_value
+    mlp: Callable[..., Tensor] = feed_forward
+
+
+PLAIN = Operations()
 
 
 class Context(NamedTuple):
@@ -1259,18 +1382,7 @@ class Context(NamedTuple):
     rotation: Tensor  # [2, T, 1, rotated / 2], cosines and sines.
     bounds: Tensor | None
     lookback: int  # A window for every layer; 0 for none.
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation.unbind()
-    a, b, rest = x.split([cos.size(-1), cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
-    return torch.cat([(a * cos + b * sin).to(x.dtype), (b * cos - a * sin).to(x.dtype), rest], -1)
-
-
-def remove_own_value(y: Tensor, v: Tensor) -> Tensor:
-    """XSA: take from each head's output its part along the value of the same position."""
-    grouped, along = y.unflatten(2, (v.size(2), -1)), norm(v)[:, :, :, None]
-    return (grouped - (grouped * along).mean(-1, keepdim=True) * along).flatten(2, 3)
+    ops: Operations
 
 
 class Attention(nn.Module):
@@ -1285,102 +1397,33 @@ class Attention(nn.Module):
         self.attend, self.window, self.xsa = attend, layer_window(cfg, layer), layer >= cfg.num_layers - cfg.xsa_last_n
         self.head_dim, self.gate_scale = cfg._head_dim, cfg.sparse_attn_gate_scale
 
-    def forward(self, x: Tensor, context: Context) -> Tensor:
-        q, k, v = self.q(x), self.k(x), self.v(x)
+    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
+        qkv = context.ops.qkv(x, self.q, self.k, self.v).unflatten(-1, (-1, self.head_dim))
+        q, k, v = context.ops.heads(qkv, self.q_gain, context.rotation)
         if self.value_scale is not None and context.values is not None:
-            v = v + self.value_scale.to(x.dtype) * context.values
-        q, k, v = (part.unflatten(-1, (-1, self.head_dim)) for part in (q, k, v))
-        q, k = rotate(norm(q), context.rotation) * self.q_gain.to(x.dtype), rotate(norm(k), context.rotation)
-        window = min(self.window, context.lookback) or max(self.window, context.lookback)
+            v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
+        limits = [limit for limit in (self.window, context.lookback) if limit]
+        window = min(limits) if limits else 0  # The tighter one; 0 is no window.
         y = self.attend(q, k, v, window, context.bounds)
-        if self.xsa:
-            y = remove_own_value(y, v)
-        if self.gate is not None:
-            opening = F.linear(x[..., : self.gate.size(1)], self.gate.to(x.dtype))
-            y = y * torch.sigmoid(self.gate_scale * opening)[..., None]
-        return self.out(y.flatten(2))
+        gate = self.opening(x)
+        y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
+        return self.out(y.flatten(2), scale)
 
-
-def plain_mlp(x: Tensor, up: Callable[[Tensor], Tensor], down: Callable[[Tensor], Tensor], slope: float) -> Tensor:
-    return down(F.leaky_relu(up(x), slope).square())
-
-
-MLP_TILE = {"BM": 128, "BN": 128, "BK": 64}  # Small enough for two programs on a Hopper multiprocessor,
-MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}  # so that one multiplies while the other stores.
-tl: Any  # triton.language, once it is needed. Triton looks a kernel's names up among the globals.
-
-
-@functools.cache
-def load_mlp_kernel() -> Any:
-    """Define the Triton kernel and register it as torch.ops.golf.mlp_product."""
-    global tl
-    triton, tl = library("triton"), library("triton.language")
-    describe = library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor
-
-    @triton.jit
-    def kernel(  # type: ignore[no-untyped-def]
-        a, b, pre, out, columns, slope,
-        DEPTH: tl.constexpr, BACKWARD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
-    ):  # fmt: skip
-        # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so there are no masks.
-        across = tl.cdiv(columns, BN)
-        row, column = tl.program_id(0) // across * BM, tl.program_id(0) % across * BN
-        total = tl.zeros((BM, BN), tl.float32)
-        for depth in range(0, DEPTH, BK):
-            total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
-        if BACKWARD:
-            z = pre.load([row, column]).to(tl.float32)
-            total = total * 2 * tl.where(z > 0, z, slope * slope * z)
-        else:
-            pre.store([row, column], total.to(pre.dtype))
-            total = total * tl.where(total > 0, total, slope * slope * total)
-        out.store([row, column], total.to(out.dtype))
-
-    def allocate(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
-        return [a.new_empty(a.size(0), b.size(0)) for _ in range(2 if pre is None else 1)]
-
-    def launch(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
-        """Without `pre`: [activation, pre-activation]. With it: [gradient of the pre-activation]."""
-        outputs, (m, n, k) = allocate(a, b, pre, slope), MLP_TILE.values()
-        tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
-        tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
-        grid = (triton.cdiv(a.size(0), m) * triton.cdiv(b.size(0), n),)
-        kernel[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH)
-        return outputs
-
-    schema = "(Tensor a, Tensor b, Tensor? pre, float slope) -> Tensor[]"
-    torch.library.custom_op("golf::mlp_product", launch, mutates_args=(), schema=schema).register_fake(allocate)
-    return kernel
-
-
-class FusedMLP(torch.autograd.Function):
-    """`plain_mlp` on x [tokens, D], with the activation and its gradient inside the matrix products before them."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
-        hidden, pre = torch.ops.golf.mlp_product(x, up, None, slope)
-        ctx.save_for_backward(x, up, down, hidden, pre)
-        ctx.slope = slope
-        return hidden @ down.T
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
-        x, up, down, hidden, pre = ctx.saved_tensors
-        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.slope)[0]
-        return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None
+    def opening(self, x: Tensor) -> Tensor:
+        """How much of each head's output passes, [B, T, H]."""
+        if self.gate is None:
+            return x.new_ones(*x.shape[:2], len(self.q_gain))
+        return torch.sigmoid(self.gate_scale * F.linear(x[..., : self.gate.size(1)], self.gate.to(x.dtype)))
 
 
 class MLP(nn.Module):
     def __init__(self, cfg: Config) -> None:
         super().__init__()
         self.up, self.down = Linear(cfg.model_dim, cfg._mlp_dim), Linear(cfg._mlp_dim, cfg.model_dim)
-        self.slope, self.fused = cfg.negative_slope, cfg.fused_mlp
+        self.slope = cfg.negative_slope
 
-    def forward(self, x: Tensor) -> Tensor:
-        if self.fused:
-            up, down = self.up.cast(x.dtype), self.down.cast(x.dtype)
-            return FusedMLP.apply(x.flatten(0, 1), up, down, self.slope).view_as(x)
-        return plain_mlp(x, self.up, self.down, self.slope)
+    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
+        return context.ops.mlp(x, self.up, self.down, self.slope, scale)
 
 
 class Block(nn.Module):
@@ -1396,9 +1439,9 @@ class Block(nn.Module):
     def forward(self, x: Tensor, lane: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
         """With a second `lane`, attention reads x and the MLP reads the lane, side by side."""
         u = self.keep.to(x.dtype) * x + self.inject.to(x.dtype) * context.x0
-        attended = self.attn_scale.to(x.dtype) * self.attn(self.input_scale * norm(u), context)
+        attended = self.attn(norm(u, self.input_scale), context, scale=self.attn_scale)
         h = u + attended if lane is None else lane
-        recalled = self.mlp_scale.to(x.dtype) * self.mlp(self.input_scale * norm(h))
+        recalled = self.mlp(norm(h, self.input_scale), context, scale=self.mlp_scale)
         if lane is None or self.lanes is None:
             return h + recalled, None
         w = self.lanes.to(x.dtype).unbind()
@@ -1421,6 +1464,14 @@ def previous(x: Tensor, first: Tensor) -> Tensor:
     return x.roll(1, 1).masked_fill(first[..., None], 0)
 
 
+def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
+    """Where nothing came before, [B, T]: the inverse of `segment_bounds`."""
+    if bounds is None:
+        return (torch.arange(tokens.size(1), device=tokens.device) == 0).expand_as(tokens)
+    starts = tokens.new_zeros(tokens.numel() + 1, dtype=torch.bool).index_fill(0, bounds.long(), True)
+    return starts[:-1].view_as(tokens)
+
+
 class Input(nn.Module):
     """From tokens to the input of the first block."""
 
@@ -1432,10 +1483,10 @@ class Input(nn.Module):
         self.smear = filled(0, cfg.model_dim) if cfg.smear_enabled else None
         self.smear_gate = filled(0, 1 + cfg.gate_window) if cfg.smear_gate_enabled else None  # A gain, then weights.
 
-    def forward(self, tokens: Tensor, bos_id: int, dtype: torch.dtype) -> Tensor:
-        row_start = (torch.arange(tokens.size(1), device=tokens.device) == 0).expand_as(tokens)
-        document_start = row_start | (tokens == bos_id)
-        first = document_start if self.doc_mask else row_start
+    def forward(self, tokens: Tensor, bounds: Tensor | None, bos_id: int, dtype: torch.dtype) -> Tensor:
+        sequence_start = segment_starts(tokens, bounds)
+        document_start = sequence_start | (tokens == bos_id)
+        first = document_start if self.doc_mask else sequence_start
         x = self.table(tokens).to(dtype)
         if self.smear_gate is not None:
             gate = self.smear_gate.to(dtype)
@@ -1465,9 +1516,10 @@ def last_positions(x: Tensor, count: int) -> Tensor:
 class GPT(nn.Module):
     rotation: Tensor
 
-    def __init__(self, cfg: Config, bos_id: int = -1, attend: Attend = attend_chunked) -> None:
+    def __init__(self, cfg: Config, bos_id: int = -1, attend: Attend = attend_chunked, ops: Operations = PLAIN) -> None:
         super().__init__()
         self.cfg, self.bos_id, self.dtype = cfg, bos_id, getattr(torch, cfg.compute_dtype)
+        self.ops = ops
         self.routes = [layer_route(cfg, looped) for looped in (False, True)]
         self.embed, self.head = Input(cfg), Linear(cfg.model_dim, cfg.vocab_size)
         if cfg.tie_embeddings:
@@ -1485,9 +1537,9 @@ class GPT(nn.Module):
         """Logits [B, T, V] before the softcap; given `last`, for that many final positions only."""
         if self.cfg.doc_mask and bounds is None:
             bounds = document_bounds(tokens, self.bos_id)
-        x = self.embed(tokens, self.bos_id, self.dtype)
+        x = self.embed(tokens, bounds, self.bos_id, self.dtype)
         values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
-        context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback)
+        context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback, self.ops)
         route, lane = self.routes[1 if looped else 0], None
         skips: list[Tensor] = []
         for depth, layer in enumerate(route):
@@ -1591,6 +1643,360 @@ def token_losses(model: GPT, batch: Batch, looped: bool = True, lookback: int = 
     """Nats for each target, [B, T] or [B, last]. Training and every kind of evaluation go through here."""
     logits = model(batch.inputs, batch.bounds, looped, lookback, last)
     return cross_entropy(logits, last_positions(batch.targets, last), model.cfg.logit_softcap)
+
+
+# ---- Kernels ---------------------------------------------------------------------------------------------------------
+# Each stands in for one of the model's `Operations`, to save passes over the activations. A Triton kernel has three
+# parts: its body, an operator that launches it and that the compiler leaves alone, and an autograd function.
+
+tl: Any  # triton.language, once it is needed. Triton looks a kernel's names up among the globals.
+
+
+def triton_kernel(body: Callable[..., None]) -> Callable[[], Any]:
+    """triton.jit, put off until the first launch so that the script runs without Triton."""
+
+    @functools.cache
+    def jit() -> Any:
+        global tl
+        tl = library("triton.language")
+        return library("triton").jit(body, do_not_specialize=["tokens", "length"])  # Adapting meets many of each.
+
+    return jit
+
+
+def operator(name: str, allocate: Callable[..., list[Tensor]]) -> Callable[[Any], Any]:
+    """Register a launch as torch.ops.golf.NAME. `allocate` makes its empty results, which the compiler goes by."""
+
+    def register(launch: Callable[..., list[Tensor]]) -> Any:
+        registered = torch.library.custom_op(f"golf::{name}", launch, mutates_args=())
+        registered.register_fake(allocate)
+        return registered
+
+    return register
+
+
+def joint_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
+    return F.linear(x, torch.cat([layer.cast(x.dtype) for layer in (q, k, v)]))
+
+
+HEAD_TILE = {"BT": 16, "num_warps": 4}  # A program takes BT tokens through all their heads.
+
+
+def head_launch(q: Tensor, groups: int) -> tuple[tuple[int], Json]:
+    """The grid and the constants of a kernel over heads, for q [B, T, H, E]."""
+    rows, length, heads, width = q.shape
+    constants = {"H": heads, "G": groups, "E": width, "BE": 1 << (width - 1).bit_length(), "EPS": NORM_EPS}
+    return (math.ceil(rows * length / HEAD_TILE["BT"]),), constants | HEAD_TILE
+
+
+@triton_kernel
+def heads_kernel(  # type: ignore[no-untyped-def]
+    qkv, q_gain, cosines, sines, q, k, v, grad_qkv, grad_gain, tokens, length,
+    PAIRS: tl.constexpr, BACKWARD: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, EPS: tl.constexpr, BT: tl.constexpr,
+):  # fmt: skip
+    # Forward writes q and k. Backward reads the gradients of q, k and v in their place.
+    token = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    dim = tl.arange(0, BE)[None, :]
+    inside = (token < tokens) & (dim < E)
+    turns = inside & (dim < 2 * PAIRS)
+    partner = (dim + PAIRS) % (2 * PAIRS)
+    angle = token % length * PAIRS + dim % PAIRS
+    cos = tl.load(cosines + angle, turns, other=1)
+    sin = tl.load(sines + angle, turns, other=0) * tl.where(dim < PAIRS, 1, -1)
+    for head in tl.static_range(H + G):
+        source = (token * (H + 2 * G) + head) * E
+        x = tl.load(qkv + source + dim, inside, other=0).to(tl.float32)
+        scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / E + EPS)
+        if head < H:
+            out = q + (token * H + head) * E
+            gain = tl.load(q_gain + head)
+        else:
+            out = k + (token * G + head - H) * E
+            gain = 1.0
+        if BACKWARD:
+            unturned = tl.load(out + dim, inside, other=0) * cos - tl.load(out + partner, turns, other=0) * sin
+            along = tl.sum(unturned * x, 1, keep_dims=True) * scale
+            tl.store(grad_qkv + source + dim, (unturned - x * (along * scale / E)) * (scale * gain), inside)
+            if head < H:
+                tl.store(grad_gain + token * H + head, along, token < tokens)
+        else:
+            turned = x * cos + tl.load(qkv + source + partner, turns, other=0) * sin
+            tl.store(out + dim, turned * (scale * gain), inside)
+    if BACKWARD:
+        for group in tl.static_range(G):
+            grad = tl.load(v + (token * G + group) * E + dim, inside)
+            tl.store(grad_qkv + (token * (H + 2 * G) + H + G + group) * E + dim, grad, inside)
+
+
+def heads_outputs(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
+    rows, length, all_heads, width = qkv.shape
+    heads = q_gain.size(0)
+    if grads:
+        return [qkv.new_empty(qkv.shape), q_gain.new_empty(rows, length, heads)]
+    return [qkv.new_empty(rows, length, count, width) for count in (heads, (all_heads - heads) // 2)]
+
+
+@operator("heads", heads_outputs)
+def launch_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
+    """[q, k]; or, given the gradients of q, k and v: [that of qkv, each token's part in that of q_gain]."""
+    outputs = heads_outputs(qkv, q_gain, rotation, grads)
+    q, k, v = [grad.contiguous() for grad in grads] or [*outputs, qkv]
+    grid, constants = head_launch(q, k.size(2))
+    rows, length = qkv.shape[:2]
+    tensors = qkv.contiguous(), q_gain, *rotation, q, k, v, *outputs
+    heads_kernel()[grid](*tensors, rows * length, length, rotation.size(-1), bool(grads), **constants)
+    return outputs
+
+
+class FusedHeads(torch.autograd.Function):
+    """`prepare_heads` in one pass each way."""
+
+    @staticmethod
+    def forward(ctx: Any, qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        ctx.save_for_backward(qkv, q_gain, rotation)
+        q, k = torch.ops.golf.heads(qkv, q_gain, rotation, [])
+        return q, k, qkv[:, :, -k.size(2) :]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
+        grad_qkv, grad_gain = torch.ops.golf.heads(*ctx.saved_tensors, list(grads))
+        return grad_qkv, grad_gain.sum((0, 1))[:, None], None
+
+
+def fused_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    return FusedHeads.apply(qkv, q_gain, rotation)
+
+
+@triton_kernel
+def xsa_kernel(  # type: ignore[no-untyped-def]
+    ys, vs, gates, grads, out, grad_vs, grad_gates, tokens, v_stride, BACKWARD: tl.constexpr,
+    H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, EPS: tl.constexpr, BT: tl.constexpr,
+):  # fmt: skip
+    # `out` gets the result, or going backward the gradient of y.
+    token = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
+    dim = tl.arange(0, BE)[None, :]
+    inside = (token < tokens) & (dim < E)
+    for group in tl.static_range(G):
+        v = tl.load(vs + token * v_stride + group * E + dim, inside, other=0).to(tl.float32)
+        inverse = 1 / (tl.sum(v * v, 1, keep_dims=True) + EPS * E)
+        grad_v = tl.zeros((BT, BE), tl.float32)
+        for member in tl.static_range(H // G):
+            head = token * H + group * (H // G) + member
+            y = tl.load(ys + head * E + dim, inside, other=0).to(tl.float32)
+            gate = tl.load(gates + head, token < tokens).to(tl.float32)
+            share = tl.sum(y * v, 1, keep_dims=True) * inverse
+            rest = y - share * v
+            if BACKWARD:
+                grad = tl.load(grads + head * E + dim, inside, other=0).to(tl.float32)
+                grad_share = tl.sum(grad * v, 1, keep_dims=True) * inverse
+                grad_rest = grad - grad_share * v
+                grad_v -= gate * (share * grad_rest + grad_share * rest)
+                tl.store(out + head * E + dim, gate * grad_rest, inside)
+                tl.store(grad_gates + head, tl.sum(grad * rest, 1, keep_dims=True), token < tokens)
+            else:
+                tl.store(out + head * E + dim, gate * rest, inside)
+        if BACKWARD:
+            tl.store(grad_vs + (token * G + group) * E + dim, grad_v, inside)
+
+
+def xsa_outputs(y: Tensor, v: Tensor, gate: Tensor, grad: Tensor | None) -> list[Tensor]:
+    return [x.new_empty(x.shape) for x in ([y] if grad is None else [y, v, gate])]
+
+
+@operator("xsa", xsa_outputs)
+def launch_xsa(y: Tensor, v: Tensor, gate: Tensor, grad: Tensor | None) -> list[Tensor]:
+    """[the result]; or, given its gradient, those of [y, v, gate]."""
+    outputs = xsa_outputs(y, v, gate, grad)
+    grid, constants = head_launch(y, v.size(2))
+    v = v.flatten(2).flatten(0, 1)  # Often a slice of qkv, which needs no copy.
+    inputs = y.contiguous(), v, gate.contiguous()
+    others = [y, *outputs, y, y] if grad is None else [grad.contiguous(), *outputs]
+    xsa_kernel()[grid](*inputs, *others, len(v), v.stride(0), grad is not None, **constants)
+    return outputs
+
+
+class FusedXSA(torch.autograd.Function):
+    """`remove_own_value` in one pass each way."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+        ctx.save_for_backward(y, v, gate)
+        return torch.ops.golf.xsa(y, v, gate, None)[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        return tuple(torch.ops.golf.xsa(*ctx.saved_tensors, grads[0]))
+
+
+def fused_xsa(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+    return FusedXSA.apply(y, v, gate)
+
+
+MLP_TILE = {"BM": 128, "BN": 128, "BK": 64}  # Small enough for two programs on a Hopper multiprocessor,
+MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}  # so that one multiplies while the other stores.
+
+
+@triton_kernel
+def mlp_kernel(  # type: ignore[no-untyped-def]
+    a, b, pre, out, columns, slope,
+    DEPTH: tl.constexpr, BACKWARD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so there are no masks.
+    across = tl.cdiv(columns, BN)
+    row, column = tl.program_id(0) // across * BM, tl.program_id(0) % across * BN
+    total = tl.zeros((BM, BN), tl.float32)
+    for depth in range(0, DEPTH, BK):
+        total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
+    if BACKWARD:
+        z = pre.load([row, column]).to(tl.float32)
+        total = total * 2 * tl.where(z > 0, z, slope * slope * z)
+    else:
+        pre.store([row, column], total.to(pre.dtype))
+        total = total * tl.where(total > 0, total, slope * slope * total)
+    out.store([row, column], total.to(out.dtype))
+
+
+def mlp_outputs(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+    return [a.new_empty(a.size(0), b.size(0)) for _ in range(2 if pre is None else 1)]
+
+
+@operator("mlp_product", mlp_outputs)
+def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+    """Without `pre`: [activation, pre-activation]. With it: [gradient of the pre-activation]."""
+    describe = library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor
+    outputs, (m, n, k) = mlp_outputs(a, b, pre, slope), MLP_TILE.values()
+    tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
+    tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
+    grid = (math.ceil(a.size(0) / m) * math.ceil(b.size(0) / n),)
+    mlp_kernel()[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH)
+    return outputs
+
+
+class FusedMLP(torch.autograd.Function):
+    """`feed_forward` on x [tokens, D], with the activation and its gradient inside the matrix products before them."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
+        hidden, pre = torch.ops.golf.mlp_product(x, up, None, slope)
+        ctx.save_for_backward(x, up, down, hidden, pre)
+        ctx.slope = slope
+        return hidden @ down.T
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+        x, up, down, hidden, pre = ctx.saved_tensors
+        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.slope)[0]
+        return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None
+
+
+def fused_mlp(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tensor) -> Tensor:
+    return FusedMLP.apply(x.flatten(0, 1), up.cast(x.dtype), down.cast(x.dtype, scale), slope).view_as(x)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {"qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp}
+
+
+def sample_arguments(name: str, cfg: Config, device: torch.device, rows: int, length: int) -> tuple[Any, ...]:
+    """What a block with random weights would pass to this operation."""
+    generator = torch.Generator(device).manual_seed(0)
+    block = Block(cfg, 0, attend_chunked).to(device)
+    for weight in weights_of(block).values():
+        weight.normal_(0, cfg.model_dim**-0.5, generator=generator)
+
+    def noise(*shape: int) -> Tensor:
+        dtype = getattr(torch, cfg.compute_dtype)
+        return torch.randn(rows, length, *shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
+
+    attn, mlp, heads, groups, width = block.attn, block.mlp, cfg.num_heads, cfg.num_kv_heads, cfg._head_dim
+    calls = {
+        "qkv": lambda: (noise(cfg.model_dim), attn.q, attn.k, attn.v),
+        "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotary_table(cfg)[:, :length].to(device)),
+        "xsa": lambda: (noise(heads, width), noise(groups, width), noise(heads)),
+        "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.slope, block.mlp_scale),
+    }
+    return calls[name]()
+
+
+def probe_kernel(name: str, cfg: Config, device: torch.device) -> str:
+    """Why a kernel cannot stand in for its plain form here, or "" if it can."""
+    if name != "qkv" and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
+        return "it needs a GPU"
+    try:
+        arguments = sample_arguments(name, cfg, device, 3, min(67, cfg.train_seq_len))  # Odd, to reach the edges.
+        error = mismatch(KERNELS[name], getattr(PLAIN, name), *arguments)
+    except Exception as failure:
+        return first_line(failure)
+    return f"it is {error:.0%} off the plain form" if error > KERNEL_TOLERANCE else ""
+
+
+def time_operation(function: Callable[..., Any], arguments: Sequence[Any], world: World) -> float:
+    """A GPU's seconds for a compiled forward and backward pass."""
+    function = compiled(function, True)
+    directions = [torch.randn_like(y) for y in tree_leaves(function(*arguments))]
+    leaves, marks = gradient_leaves(arguments), []
+    for turn in range(12):
+        if turn == 1:  # The first compiled the backward pass.
+            torch.cuda._sleep(10**8)  # Let the host get ahead, as it is in a step, so that launching is not timed.
+        torch.autograd.grad(tree_leaves(function(*arguments)), leaves, directions)
+        marks.append(world.stamp())
+    world.now()
+    return float(np.median([seconds_between(*pair) for pair in itertools.pairwise(marks[1:])]))
+
+
+def kernel_times(job: Job, name: str) -> list[float]:
+    """Milliseconds of [the plain form, the kernel] at a microbatch's shape, kept beside the compiled graphs."""
+    cfg, device = job.cfg, job.world.device
+    tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
+    shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
+    sizes = cfg.model_dim, cfg.num_heads, cfg.num_kv_heads, cfg._mlp_dim, cfg.rope_dims, cfg.compute_dtype
+    key = digest([name, shape, sizes, torch.cuda.get_device_name(device), str(torch.__version__)])
+    path = Path(compile_cache(), f"golf_kernel_{key[:16]}_{job.world.rank}.json")
+    with suppress(OSError, ValueError):
+        return json.loads(path.read_bytes())
+    arguments = sample_arguments(name, cfg, device, *shape)
+    times = [1000 * time_operation(form, arguments, job.world) for form in (getattr(PLAIN, name), KERNELS[name])]
+    with suppress(OSError):
+        write_atomically(path, json.dumps(times).encode())
+    return times
+
+
+def wins_trial(job: Job, name: str) -> bool:
+    """Whether a kernel is right on every rank, and faster than its plain form on their average."""
+    fault, times = probe_kernel(name, job.cfg, job.world.device), [0.0, 0.0]
+    try:
+        times = times if fault else kernel_times(job, name)
+    except Exception as failure:
+        fault = first_line(failure)
+    if fault := max(job.world.gather_objects(fault)):
+        job.log.warn(f"passing over the {name} kernel, which costs speed: {fault}.")
+        return False
+    plain, kernel = job.world.gather_numbers(*times).mean(0)
+    job.log(f"kernel:{name} plain:{plain:.3f}ms kernel:{kernel:.3f}ms winner:{'kernel' if kernel < plain else 'plain'}")
+    return kernel < plain
+
+
+def named_kernels(cfg: Config) -> list[str]:
+    """Those that KERNELS and FUSED_MLP force on."""
+    names = {"auto": [], "none": [], "all": list(KERNELS)}.get(cfg.kernels, cfg.kernels.replace(",", " ").split())
+    need(set(names) <= set(KERNELS), f"KERNELS={cfg.kernels} must be auto, none, all, or some of {','.join(KERNELS)}.")
+    return [
+        name for name in KERNELS if (cfg.fused_mlp if name == "mlp" and cfg.fused_mlp is not None else name in names)
+    ]
+
+
+def choose_kernels(job: Job) -> list[str]:
+    """The kernels that were asked for, and under KERNELS=auto those that win their trial in a compiled GPU run."""
+    cfg, world, chosen = job.cfg, job.world, named_kernels(job.cfg)
+    for name in chosen:
+        fault = max(world.gather_objects(probe_kernel(name, cfg, world.device)))
+        need(not fault, f"the {name} kernel does not work here: {fault}. Unset KERNELS and FUSED_MLP.")
+    if cfg.kernels == "auto" and cfg.compile and world.device.type == "cuda":
+        with job.log.timed("kernel_trials"):
+            undecided = [name for name in KERNELS if name != "mlp" or cfg.fused_mlp is None]
+            chosen += [name for name in undecided if wins_trial(job, name)]
+    job.log(f"kernels:{','.join(chosen) or 'none'}")
+    return chosen
 
 
 # ---- Optimizer -------------------------------------------------------------------------------------------------------
@@ -2015,15 +2421,18 @@ class Adapter(nn.Module):
         self.down.copy_(self.initial.to(self.down.device))
         self.up.zero_()
 
-    def forward(self, x: Tensor, *rest: object) -> Tensor:
-        down, up = self.down[: x.size(0)].to(x.dtype), self.up[: x.size(0)].to(x.dtype)
-        return self.base(x, *rest) + torch.bmm(self.gain * torch.bmm(x, down), up)
+    def forward(self, x: Tensor, *rest: object, scale: Tensor | None = None) -> Tensor:
+        down, up = self.down[: x.size(0)], self.up[: x.size(0)]
+        up = up if scale is None else scale * up
+        correction = torch.bmm(self.gain * torch.bmm(x, down.to(x.dtype)), up.to(x.dtype))
+        return self.base(x, *rest, scale=scale) + correction
 
 
 def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     """A frozen copy with its loops unrolled, so that each pass through a layer has adapters of its own."""
     adapted: Any = copy.deepcopy(model).requires_grad_(False)
     adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
+    adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
     adapted.blocks = nn.ModuleList(copy.deepcopy(adapted.blocks[layer]) for layer in model.routes[True])
     adapted.routes = [list(range(len(adapted.blocks)))] * 2
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
@@ -2174,7 +2583,9 @@ def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
 
 
 def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curvature:
-    logits = (model(batch.inputs, batch.bounds) for batch in batches)  # Eager, since hooks miss compiled code.
+    model = copy.copy(model)
+    model.ops = PLAIN  # And eager: hooks see a Linear neither inside a kernel nor in compiled code.
+    logits = (model(batch.inputs, batch.bounds) for batch in batches)
     if method == "trellis":
         losses = sampled_losses(logits, model.cfg.logit_softcap)
         return gradient_curvature({name: w for name, w in model.named_parameters() if is_matrix(name)}, losses)
@@ -2685,10 +3096,7 @@ class Trainer:
 
     def batches(self, blocks: np.ndarray) -> list[Batch]:
         """This rank's part of a step's blocks."""
-        inputs, targets = blocks[:, :-1].ravel(), blocks[:, 1:].ravel()
-        return [
-            make_batch(inputs[at], targets[at], self.model.mask_id, self.job.world.device) for at in self.microbatches
-        ]
+        return [cut_batch(self.job, blocks, at, self.model.mask_id) for at in self.microbatches]
 
     def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
         """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
@@ -2780,20 +3188,6 @@ def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.nd
         tokens[tokens == bos_id] = (bos_id + 1) % cfg.vocab_size
         tokens[rng.integers(count, size=documents)] = bos_id
     return tokens
-
-
-def check_fused_mlp(cfg: Config, device: torch.device) -> None:
-    need(cfg.model_dim % 16 == cfg._mlp_dim % 16 == 0, "FUSED_MLP=1 needs widths that are multiples of 16.")
-    need(device.type == "cuda" or os.environ.get("TRITON_INTERPRET"), "FUSED_MLP=1 needs a GPU.")
-    load_mlp_kernel()
-    shapes = (200, cfg.model_dim), (cfg._mlp_dim, cfg.model_dim), (cfg.model_dim, cfg._mlp_dim)
-    inputs = [torch.randn(shape, device=device).to(getattr(torch, cfg.compute_dtype)) for shape in shapes]
-    error = mismatch(
-        lambda x, up, down: FusedMLP.apply(x, up, down, cfg.negative_slope),
-        lambda x, up, down: plain_mlp(x, lambda x: x @ up.T, lambda x: x @ down.T, cfg.negative_slope),
-        inputs,
-    )
-    need(error < 0.03, f"the fused MLP is {error:.0%} off the plain one here. Set FUSED_MLP=0.")
 
 
 def plan_graphs(job: Job) -> None:
@@ -3165,6 +3559,7 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
     cfg = Config.from_env(env, saved["config"] if saved else None)
     if env.get("LATE_QAT_THRESHOLD") and cfg.late_qat_threshold and not cfg._late_qat:
         log.warn(f"LATE_QAT_THRESHOLD has no effect, since EXPORT={cfg.export} has no grid to train on.")
+    named_kernels(cfg)
     data = Dataset(cfg, log)
     if saved:
         trained_with = saved["tokenizer"]
@@ -3182,14 +3577,12 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
 
 def keep_compile_cache(cfg: Config) -> None:
     """Beside the logs, not in /tmp: on a rented machine that is the disk that lasts."""
-    if cfg.compile:
-        from torch._inductor.runtime.cache_dir_utils import cache_dir, default_cache_dir
-
-        if cache_dir() == default_cache_dir():  # Importing the compiler sets the variable, so "unset" proves nothing.
-            os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cfg.out_dir, ".compile_cache").absolute())
+    # Importing the compiler sets the variable to torch's default, so that value counts as unset.
+    if cfg.compile and compile_cache() == library("torch._inductor.runtime.cache_dir_utils").default_cache_dir():
+        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cfg.out_dir, ".compile_cache").absolute())
 
 
-def configure_compiler(job: Job) -> None:
+def configure_compiler() -> None:
     """The compiler read its variables when it was imported, so these go to its settings."""
     from torch._inductor import config
 
@@ -3197,7 +3590,6 @@ def configure_compiler(job: Job) -> None:
     affected = hasattr(config.triton, "mix_order_reduction") and torch.__version__ < "2.13"
     if affected and "TORCHINDUCTOR_MIX_ORDER_REDUCTION" not in os.environ:
         config.triton.mix_order_reduction = False
-    plan_graphs(job)
 
 
 def configure_allocator() -> None:
@@ -3212,15 +3604,18 @@ def fit_machine(job: Job) -> Job:
     cfg = replace(cfg, micro_batch_tokens=cfg.micro_batch_tokens or fitting_microbatch(cfg, job.world.device))
     job = replace(job, cfg=cfg)
     if cfg.compile:
-        configure_compiler(job)
-    if cfg.fused_mlp:
-        check_fused_mlp(cfg, job.world.device)
-    return replace(job, cfg=replace(cfg, attention=choose_backend(job)))
+        configure_compiler()
+    job = replace(job, cfg=replace(cfg, attention=choose_backend(job)))
+    if cfg.compile:
+        plan_graphs(job)
+    kernels = choose_kernels(job)
+    return replace(job, cfg=replace(job.cfg, kernels=",".join(kernels) or "none", fused_mlp="mlp" in kernels))
 
 
-def build_model(job: Job, bos_id: int, training: bool) -> GPT:
-    cfg = job.cfg if training else replace(job.cfg, fused_mlp=False)  # Curvature needs to see each Linear called.
-    return GPT(cfg, bos_id, BACKENDS[cfg.attention]()).to(job.world.device)
+def build_model(job: Job, bos_id: int) -> GPT:
+    """On the device, with the back end and the kernels that `fit_machine` settled."""
+    ops = Operations(**{name: KERNELS[name] for name in named_kernels(job.cfg)})
+    return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
 
 
 class Pipeline:
@@ -3230,7 +3625,7 @@ class Pipeline:
         self.job, self.data, self.folder, self.code, self.interrupts = job, data, folder, code, interrupts
         self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, folder))
         self.description = describe_model(job.cfg, data.tokenizer)
-        self.scorer = build_model(job, data.tokenizer.bos_id, training=False)
+        self.scorer = build_model(job, data.tokenizer.bos_id)
         self.machine, self.microbatch_seconds = describe_machine(job.world, code), 0.0
         self.paths = {name: folder / name for name in ("weights.pt", "model.bin")}
         self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
@@ -3319,7 +3714,7 @@ class Pipeline:
         self.loader.take(tuple(state["position"][2:]) if state else (0, 0), 1)  # A bad shard shows before the compile.
         self.rehearse(export=True)
         job = self.training_job()
-        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id, training=True))
+        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id))
         set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
         with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
             step_seconds = warm_up(trainer)

@@ -39,7 +39,11 @@ def evaluation(world, mode, count):
 
 
 def measure(world, data_path):
-    runs = {"ranks": {}, "balanced": {"MIX_LAYOUT": "balanced", "MICRO_BATCH_TOKENS": 64}, "frontier": FRONTIER}
+    runs = {
+        "ranks": {"MIX_LAYOUT": "ranks"},
+        "balanced": {"MIX_LAYOUT": "balanced", "MICRO_BATCH_TOKENS": 64},
+        "frontier": FRONTIER,
+    }
     results = {name: training(world, data_path, **settings) for name, settings in runs.items()}
     modes = ("plain", "sliding", "stream", "sgd", "lora")
     return results | {f"{mode} {count}": evaluation(world, mode, count) for mode in modes for count in (18, 290)}

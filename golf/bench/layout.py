@@ -1,22 +1,22 @@
 """Time the forward and backward pass of each kind of rank under MIX_LAYOUT=ranks and balanced, on one device.
 
-Each shape of microbatch is timed, a rank takes the sum of its microbatches, and a step lasts as long as its slowest
+Each kind of microbatch is timed, a rank takes the sum of its microbatches, and a step lasts as long as its slowest
 rank. It reads the script's variables.
 """
 
 import argparse
 import collections
+import dataclasses
 import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-import torch
-
 from golf.bench.timing import add_timing_arguments, positive, recipe_job, report, summarise, time_in_turn
-from golf.bench.workload import Workload
-from train_gpt import Json
+from golf.bench.workload import Workload, sequences_in
+from train_gpt import Json, plan_microbatches
 
 LAYOUTS = ("ranks", "balanced")
+Work = tuple[tuple[int, int], ...]  # A microbatch, as (length, count) for each kind of sequence.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -24,23 +24,28 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_arguments(parser, repeats=5)
 
 
-def describe(shapes: Sequence[torch.Size]) -> str:
-    lengths = collections.Counter(length for rows, length in shapes for _ in range(rows))
-    return " + ".join(f"{count} x {length}" for length, count in lengths.items()) or "nothing"
+def describe(microbatches: Sequence[Work]) -> str:
+    lengths = collections.Counter[int]()
+    for work in microbatches:
+        lengths.update(dict(work))
+    return " + ".join(f"{count} x {length}" for length, count in sorted(lengths.items())) or "nothing"
 
 
 def run(args: argparse.Namespace) -> int:
     workload = Workload(recipe_job())
-    passes: dict[torch.Size, Callable[[], None]] = {}
-    world, kinds = workload.job.world, collections.Counter[tuple[str, tuple[torch.Size, ...]]]()
+    world = workload.job.world
+    passes: dict[tuple[str, Work], Callable[[], None]] = {}
+    kinds = collections.Counter[tuple[str, tuple[Work, ...]]]()
     for layout, rank in itertools.product(LAYOUTS, range(args.ranks)):
-        batches = workload.batches(rank, args.ranks, layout)
-        passes |= {batch.inputs.shape: functools.partial(workload.compute, [batch]) for batch in batches}
-        kinds[layout, tuple(batch.inputs.shape for batch in batches)] += 1
+        cfg = dataclasses.replace(workload.job.cfg, mix_layout=layout)
+        microbatches = plan_microbatches(cfg, rank, args.ranks)
+        for at in microbatches:
+            passes[layout, sequences_in(cfg, at)] = functools.partial(workload.compute, [workload.batch(at, layout)])
+        kinds[layout, tuple(sequences_in(cfg, at) for at in microbatches)] += 1
     seconds, rows = dict(zip(passes, time_in_turn(world, list(passes.values()), args.repeats))), list[Json]()
-    for (layout, shapes), ranks in kinds.items():
-        totals = [sum(seconds[shape][turn] for shape in shapes) for turn in range(args.repeats)]
-        rows.append({"layout": layout, "work": describe(shapes), "ranks": ranks} | summarise(world, totals))
+    for (layout, works), ranks in kinds.items():
+        totals = [sum(seconds[layout, work][turn] for work in works) for turn in range(args.repeats)]
+        rows.append({"layout": layout, "work": describe(works), "ranks": ranks} | summarise(world, totals))
     slowest = {layout: max(row["median_ms"] for row in rows if row["layout"] == layout) for layout in LAYOUTS}
     report(args, world, rows, step_ms=slowest, balanced_speedup=round(slowest["ranks"] / slowest["balanced"], 3))
     return 0

@@ -1,6 +1,6 @@
 """Time our training step beside a stock stack of equal size, on random tokens in the recipe's mix of lengths.
 
-It reads the script's variables:  RECIPE=frontier FUSED_MLP=1 golf bench step
+It reads the script's variables:  RECIPE=frontier KERNELS=none golf bench step
 The stock stack is a transformers Qwen3 with the same windows, under torch.optim.Muon. A looped recipe is timed with
 its loop on. `data` is the host's time to cut and send the batches; a run's log has the wait for the disk.
 """
@@ -31,7 +31,7 @@ def run(args: argparse.Namespace) -> int:
     rivals: dict[str, tuple[Callable[[], None], torch.nn.Module]] = {"ours": (ours.step, ours.trainer.model)}
     if not args.no_stock:
         stock = StockTrainer(job)
-        rivals["stock"] = (lambda: stock.step(ours.batches()), stock.model)
+        rivals["stock"] = (lambda: stock.step(ours.unpacked_batches()), stock.model)
     seconds = time_in_turn(world, [step for step, _ in rivals.values()], args.repeats)
     flops = ours.flops(ours.trainer.microbatches)
     timed, rows = ours.parts[1:], list[Json]()

@@ -21,10 +21,16 @@ def with_batch(job: gpt.Job, tokens: int | None) -> gpt.Job:
     return dataclasses.replace(job, cfg=dataclasses.replace(cfg, train_batch_tokens=tokens))
 
 
+def sequences_in(cfg: gpt.Config, positions: np.ndarray) -> tuple[tuple[int, int], ...]:
+    """(length, count) for each kind of sequence in a microbatch."""
+    lengths, tokens = np.unique(gpt.sequence_lengths(cfg, positions), return_counts=True)
+    return tuple(zip(lengths.tolist(), (tokens // lengths).tolist()))
+
+
 class Workload:
     def __init__(self, job: gpt.Job) -> None:
         self.job, cfg = job, job.cfg
-        model = gpt.build_model(job, BOS_ID, training=True)
+        model = gpt.build_model(job, BOS_ID)
         gpt.set_weights(gpt.weights_of(model), gpt.initial_weights(cfg))
         self.trainer = gpt.Trainer(job, model)
         self.plan = gpt.plan_step(cfg, 0, 0)._replace(looped=cfg.num_loops > 0)
@@ -33,14 +39,18 @@ class Workload:
         self.parts: list[dict[str, float]] = []
 
     def flops(self, microbatches: Sequence[np.ndarray], looped: bool = True) -> float:
-        return sum(len(at) * gpt.sequence_flops(self.job.cfg, at.shape[1], looped) for at in microbatches)
+        cfg = self.job.cfg
+        sequences = [item for at in microbatches for item in sequences_in(cfg, at)]
+        return sum(count * gpt.sequence_flops(cfg, length, looped) for length, count in sequences)
 
-    def batches(self, rank: int = 0, ranks: int = 1, layout: str = "ranks") -> list[gpt.Batch]:
-        """What one of several ranks would compute."""
-        cfg, own = dataclasses.replace(self.job.cfg, mix_layout=layout), self.trainer.microbatches
-        self.trainer.microbatches = gpt.plan_microbatches(cfg, rank, ranks)
-        batches, self.trainer.microbatches = self.trainer.batches(self.blocks), own
-        return batches
+    def batch(self, positions: np.ndarray, layout: str) -> gpt.Batch:
+        job = dataclasses.replace(self.job, cfg=dataclasses.replace(self.job.cfg, mix_layout=layout))
+        return gpt.cut_batch(job, self.blocks, positions, self.trainer.model.mask_id)
+
+    def unpacked_batches(self) -> list[gpt.Batch]:
+        """The whole step with one sequence a row."""
+        cfg = dataclasses.replace(self.job.cfg, mix_layout="ranks")
+        return [self.batch(at, "ranks") for at in gpt.plan_microbatches(cfg, 0, 1)]
 
     def compute(self, batches: Sequence[gpt.Batch]) -> None:
         """Forward and backward, with no update."""

@@ -1,12 +1,6 @@
 """What can be proved about the GPU path without a GPU, and the same checks on one."""
 
 import collections
-import dataclasses
-import inspect
-import os
-import re
-import subprocess
-import sys
 import types
 
 import numpy as np
@@ -14,7 +8,7 @@ import pytest
 import stand_ins
 import torch
 import torch.distributed as dist
-from support import FRONTIER, process_env, random_model, tiny_config, train
+from support import FRONTIER, random_model, tiny_config, train
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.testing._internal.distributed.fake_pg import FakeStore
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -73,11 +67,13 @@ def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recip
     settings = {"RECIPE": recipe, "VOCAB_SIZE": "8192", "COMPUTE_DTYPE": "bfloat16", "MICRO_BATCH_TOKENS": "98304"}
     cfg, attend = gpt.Config.from_env(settings), gpt.flash_backend(stand_ins.flash_attention_3())
     with FakeTensorMode(allow_non_fake_inputs=True):
-        trainer = gpt.Trainer(gpt.Job(cfg, world, gpt.Log(silent=True)), gpt.GPT(cfg, 1, attend))
+        trainer = gpt.Trainer(
+            gpt.Job(cfg, world, gpt.Log(silent=True)), gpt.GPT(cfg, 1, attend, gpt.Operations(**gpt.KERNELS))
+        )
         (at,) = trainer.microbatches
         tokens, bounds = torch.zeros(at.shape, dtype=torch.int64), torch.zeros(192, dtype=torch.int32)
         plan = gpt.plan_step(cfg, 8000, 590)
-        trainer.backward([gpt.Batch(tokens, tokens, bounds if cfg.doc_mask else None)], plan)
+        trainer.backward([gpt.Batch(tokens, tokens, bounds)], plan)
         unreached = {name.split(".")[-1] for name, weight in trainer.model.named_parameters() if weight.grad is None}
         trainer.optimizer.adam.step = lambda: None  # torch's fused AdamW has no fake kernel for the CPU.
         trainer.update(plan)
@@ -117,7 +113,7 @@ def test_no_collective_or_operator_gets_a_tensor_off_the_device(dataset, group_o
     monkeypatch.setattr(torch.Tensor, "__bool__", lambda tensor: tensor.is_meta or bool(tensor.item()))
     monkeypatch.setattr(torch.optim.AdamW, "step", lambda _: None)
     job = gpt.Job(cfg, world, gpt.Log(silent=True))
-    trainer, scorer = gpt.Trainer(job, gpt.build_model(job, 1, True)), gpt.build_model(job, 1, False)
+    trainer, scorer = gpt.Trainer(job, gpt.build_model(job, 1)), gpt.build_model(job, 1)
     gpt.warm_up(trainer)
     trainer.state_dict()
     gpt.calibrate(job, scorer, gpt.Loader(cfg, gpt.Dataset(cfg, job.log)), (0, 0), np.inf, 0)
@@ -136,78 +132,6 @@ def test_the_default_microbatch_is_a_whole_share_on_an_h100_and_less_on_a_small_
         )
 
     assert tokens(80) == 98304 > tokens(24) > 6144 and tokens(24, recompute=True) > 2 * tokens(24)
-
-
-INTERPRETED = """
-import torch, train_gpt as gpt
-from support import *
-gpt.load_mlp_kernel()
-for rows, width, hidden, slope in [(1, 16, 16, 0.5), (131, 80, 144, 0.3), (256, 64, 128, 0.0)]:
-    inputs = [torch.randn(shape) for shape in [(rows, width), (hidden, width), (width, hidden)]]
-    plain = lambda x, up, down, slope: torch.nn.functional.leaky_relu(x @ up.T, slope).square() @ down.T
-    print(gpt.mismatch(gpt.FusedMLP.apply, plain, inputs, slope))
-gradients = []
-for fused in (0, 1):
-    cfg = tiny_config(FUSED_MLP=fused, NEGATIVE_SLOPE=0.3, NUM_LAYERS=2, VE_ENABLED=0)
-    gpt.check_fused_mlp(cfg, torch.device("cpu"))
-    model, tokens = random_model(cfg), torch.arange(48).view(2, 24)
-    losses = torch.compile(gpt.token_losses, backend="aot_eager", fullgraph=True) if fused else gpt.token_losses
-    losses(model, gpt.Batch(tokens, tokens, None)).sum().backward()
-    gradients.append(gpt.flat_gradient(list(model.parameters())))
-print(((gradients[0] - gradients[1]).norm() / gradients[0].norm()).item())
-"""
-
-
-def test_the_fused_mlp_matches_the_plain_form_in_the_interpreter():
-    pytest.importorskip("triton")
-    env = process_env({"TRITON_INTERPRET": "1"})
-    done = subprocess.run([sys.executable, "-c", INTERPRETED], env=env, capture_output=True, text=True)
-    errors = [float(word) for word in done.stdout.split()]
-    assert len(errors) == 4 and max(errors) < 1e-5, done.stderr
-
-
-def test_a_wrong_fused_mlp_is_caught_before_training(monkeypatch):
-    monkeypatch.setenv("TRITON_INTERPRET", "1")
-    monkeypatch.setattr(gpt, "load_mlp_kernel", lambda: None)
-    monkeypatch.setattr(gpt.FusedMLP, "apply", lambda x, up, down, _: (x @ up.T).relu().square() @ down.T)
-    with pytest.raises(gpt.UserError, match="FUSED_MLP=0"):
-        gpt.check_fused_mlp(tiny_config(), torch.device("cpu"))
-
-
-@pytest.mark.parametrize("backward", [False, True])
-def test_the_fused_mlp_compiles_for_hopper_with_no_spills(backward, tmp_path, monkeypatch):
-    triton = pytest.importorskip("triton")
-    from triton.backends.compiler import GPUTarget
-    from triton.backends.nvidia.compiler import get_ptxas
-    from triton.compiler import ASTSource
-
-    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-    constants, (m, n, k) = gpt.MLP_TILE | {"DEPTH": 512, "BACKWARD": backward}, gpt.MLP_TILE.values()
-    tiles = {"a": (m, k), "b": (n, k), "pre": (m, n), "out": (m, n)}
-    signature = {name: f"tensordesc<bf16[{rows},{columns}]>" for name, (rows, columns) in tiles.items()}
-    signature |= {"columns": "i32", "slope": "fp32"} | dict.fromkeys(constants, "constexpr")
-    source = ASTSource(gpt.load_mlp_kernel(), signature, constants)
-    kernel = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=dict(gpt.MLP_LAUNCH))
-    (tmp_path / "k.ptx").write_text(kernel.asm["ptx"])
-    ptxas = get_ptxas(*[90][: len(inspect.signature(get_ptxas).parameters)])  # Newer versions choose one by GPU.
-    command = [ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
-    report = subprocess.run(command, cwd=tmp_path, capture_output=True, text=True, check=True).stderr
-    print(kernel.metadata.shared, report)
-    assert "wgmma" in kernel.asm["ptx"] and "cp.async.bulk.tensor" in kernel.asm["ptx"]
-    assert " 0 bytes spill stores, 0 bytes spill loads" in report
-    # Two programs must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
-    assert (
-        2 * kernel.metadata.shared <= 232_448 and 2 * 256 * int(re.search(r"Used (\d+) registers", report)[1]) <= 65_536
-    )
-
-
-@pytest.mark.gpu
-def test_the_real_fused_mlp_matches_the_plain_form():
-    gpt.check_fused_mlp(gpt.Config(negative_slope=0.3), torch.device("cuda"))
-    cfg = tiny_config(COMPUTE_DTYPE="bfloat16")
-    plain, fused = (random_model(dataclasses.replace(cfg, fused_mlp=on)).cuda() for on in (False, True))
-    tokens = torch.arange(48, device="cuda").view(2, 24)
-    assert (plain(tokens) - fused(tokens)).norm() < 0.05 * plain(tokens).norm()
 
 
 @pytest.mark.gpu

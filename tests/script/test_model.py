@@ -44,6 +44,30 @@ def test_under_document_masks_nothing_crosses_a_document_start():
     torch.testing.assert_close(model(tokens)[:, 20:], model(tokens[:, 20:]), atol=2e-4, rtol=0)
 
 
+@pytest.mark.parametrize("settings", [{}, EVERYTHING | {"NUM_GPUS_LONG": 3}])
+@pytest.mark.parametrize("ranks", [1, 3, 8])
+def test_packed_rows_give_the_gradient_of_one_sequence_a_row(settings, ranks):
+    def gradient(layout):
+        cfg = tiny_config(**settings, MIX_LAYOUT=layout, ATTENTION="fa3", TRAIN_BATCH_TOKENS=1024)
+        model, blocks = random_model(cfg), gpt.random_tokens(cfg, 1, 16 * 65, 20).reshape(16, 65)
+        for rank in range(ranks):
+            trainer = gpt.Trainer(gpt.Job(cfg, gpt.World(torch.device("cpu"), rank, ranks), gpt.Log()), model)
+            trainer.backward(trainer.batches(blocks), gpt.plan_step(cfg, 0, 0))
+        assert gpt.packs_sequences(cfg) == (layout == "balanced")
+        return gpt.flat_gradient(list(model.parameters()))
+
+    packed, apart = gradient("balanced"), gradient("ranks")
+    assert (packed - apart).norm() < 1e-5 * apart.norm()
+
+
+@pytest.mark.parametrize("gain", [1.0, 0.3])
+def test_the_norm_and_its_gradient_match_torch(gain):
+    x, direction = torch.randn(2, 5, 7, requires_grad=True), torch.randn(2, 5, 7)
+    got, wanted = gpt.norm(x, gain), gain * F.rms_norm(x, [7], eps=1e-7)
+    torch.testing.assert_close(got, wanted)
+    torch.testing.assert_close(*(torch.autograd.grad(out, x, direction) for out in (got, wanted)))
+
+
 @pytest.mark.parametrize(
     "switch",
     [

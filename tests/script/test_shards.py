@@ -236,9 +236,11 @@ def test_any_number_of_ranks_covers_the_same_sequences(layout, ranks):
 
 
 def test_the_layouts_on_eight_gpus():
-    def shapes(layout):
-        cfg = gpt.Config.from_env({"MIX_LAYOUT": layout, "MICRO_BATCH_TOKENS": "98304", "VOCAB_SIZE": "1024"})
+    def shapes(layout, attention="fa3"):
+        env = {"MIX_LAYOUT": layout, "ATTENTION": attention, "MICRO_BATCH_TOKENS": "98304", "VOCAB_SIZE": "1024"}
+        cfg = gpt.Config.from_env(env)
         return [[at.shape for at in gpt.plan_microbatches(cfg, rank, 8)] for rank in range(8)]
 
     assert shapes("ranks") == [[(48, 2048)]] * 5 + [[(16, 6144)]] * 3
-    assert shapes("balanced") == [[(30, 2048), (6, 6144)]] * 8
+    assert shapes("balanced") == [[(16, 6144)]] * 8
+    assert shapes("balanced", "chunked") == [[(30, 2048), (6, 6144)]] * 8

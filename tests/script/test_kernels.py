@@ -1,0 +1,213 @@
+"""Each kernel against its plain form, and how a run chooses among them."""
+
+import dataclasses
+import inspect
+import json
+import os
+import re
+import subprocess
+import sys
+
+import pytest
+import torch
+from support import FRONTIER, local_job, process_env, random_model, tiny_config
+
+import train_gpt as gpt
+
+CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
+SIZES = [
+    {},
+    {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3},  # Heads of 12, and an MLP of 144.
+    {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "NEGATIVE_SLOPE": 0},
+]
+ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
+
+
+def kernel_errors(device):
+    errors = {}
+    for index, (sizes, shape) in enumerate(zip(SIZES, [(1, 1), (3, 47), (2, 16)])):
+        cfg = tiny_config(**sizes, COMPUTE_DTYPE="float32" if device == CPU else "bfloat16")
+        for name, kernel in gpt.KERNELS.items():
+            arguments = gpt.sample_arguments(name, cfg, device, *shape)
+            errors[f"{name} {index}"] = gpt.mismatch(kernel, getattr(gpt.PLAIN, name), *arguments)
+    return errors
+
+
+def model_gradient(cfg, device, ops, backend=None):
+    model = random_model(cfg).to(device)
+    model.ops, tokens = ops, torch.arange(48, device=device).view(2, 24)
+    losses = torch.compile(gpt.token_losses, backend=backend, fullgraph=True) if backend else gpt.token_losses
+    losses(model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 7))).sum().backward()
+    return gpt.flat_gradient(list(model.parameters()))
+
+
+def relative_error(got, wanted):
+    return ((got - wanted).norm() / wanted.norm()).item()
+
+
+def lora_losses(ops):
+    cfg = tiny_config(**ONE_OF_EACH, TTT_LORA_LR=0.002)
+    model = random_model(cfg)
+    model.ops = ops
+    return gpt.target_losses(local_job(cfg), model, gpt.random_tokens(cfg, 1, 40, 1), "lora")
+
+
+def print_interpreted_errors():
+    cfg, kernels = tiny_config(**ONE_OF_EACH), gpt.Operations(**gpt.KERNELS)
+    traced = relative_error(model_gradient(cfg, CPU, kernels, "aot_eager"), model_gradient(cfg, CPU, gpt.PLAIN))
+    adapted = relative_error(lora_losses(kernels), lora_losses(gpt.PLAIN))
+    print(json.dumps(kernel_errors(CPU) | {"traced model": traced, "adapted model": adapted}))
+
+
+def test_every_kernel_matches_its_plain_form_in_the_interpreter():
+    pytest.importorskip("triton")  # It reads TRITON_INTERPRET on import, hence the process.
+    env = process_env({"TRITON_INTERPRET": "1"})
+    done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
+    assert done.returncode == 0, done.stderr
+    errors = json.loads(done.stdout)
+    assert len(errors) == 3 * len(gpt.KERNELS) + 2 and max(errors.values()) < 1e-5, errors
+
+
+def assemble(kernel, types, constants, options, folder):
+    """Compile for sm_90. Returns the compiled kernel and its registers, having checked that nothing spills."""
+    import triton
+    from triton.backends.compiler import GPUTarget
+    from triton.backends.nvidia.compiler import get_ptxas
+
+    constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
+    signature = {name: "constexpr" if name in constants else types.get(name, "*bf16") for name in kernel.arg_names}
+    aligned = [i for i, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name == "v_stride"]
+    source = triton.compiler.ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned})
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    (folder / "k.ptx").write_text(compiled.asm["ptx"])
+    ptxas = get_ptxas(*[90][: len(inspect.signature(get_ptxas).parameters)])  # Newer versions choose one by GPU.
+    command = [ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
+    report = subprocess.run(command, cwd=folder, capture_output=True, text=True, check=True).stderr
+    assert " 0 bytes spill stores, 0 bytes spill loads" in report
+    return compiled, int(re.search(r"Used (\d+) registers", report)[1])
+
+
+@pytest.fixture
+def build_folder(tmp_path, monkeypatch):
+    pytest.importorskip("triton")
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+    return tmp_path
+
+
+@pytest.mark.parametrize("backward", [False, True])
+@pytest.mark.parametrize("kernel", [gpt.heads_kernel, gpt.xsa_kernel], ids=["heads", "xsa"])
+def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(kernel, backward, build_folder):
+    constants = gpt.head_launch(torch.empty(1, 1, 8, 64), 4)[1] | {"PAIRS": 8, "BACKWARD": backward}
+    types = dict.fromkeys(["tokens", "length", "v_stride"], "i32")
+    types |= dict.fromkeys(["q_gain", "cosines", "sines", "grad_gain"], "*fp32")
+    compiled, _ = assemble(kernel(), types, constants, {"num_warps": constants["num_warps"]}, build_folder)
+    assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
+
+
+@pytest.mark.parametrize("backward", [False, True])
+def test_the_mlp_kernel_assembles_for_hopper_with_its_own_instructions(backward, build_folder):
+    m, n, k = gpt.MLP_TILE.values()
+    tiles = {"a": (m, k), "b": (n, k), "pre": (m, n), "out": (m, n)}
+    types = {name: f"tensordesc<bf16[{rows},{columns}]>" for name, (rows, columns) in tiles.items()}
+    types |= {"columns": "i32", "slope": "fp32"}
+    constants = gpt.MLP_TILE | {"DEPTH": 512, "BACKWARD": backward}
+    compiled, registers = assemble(gpt.mlp_kernel(), types, constants, dict(gpt.MLP_LAUNCH), build_folder)
+    assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
+    # Two programs must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
+    assert 2 * compiled.metadata.shared <= 232_448 and 2 * 256 * registers <= 65_536
+
+
+@pytest.mark.parametrize(
+    ("variables", "forced"),
+    [
+        ({}, []),
+        ({"KERNELS": "none"}, []),
+        ({"KERNELS": "all", "FUSED_MLP": 0}, [name for name in gpt.KERNELS if name != "mlp"]),
+        ({"KERNELS": "xsa, qkv"}, ["qkv", "xsa"]),
+        ({"KERNELS": "none", "FUSED_MLP": 1}, ["mlp"]),
+    ],
+)
+def test_variables_force_kernels(variables, forced):
+    assert gpt.named_kernels(tiny_config(**variables)) == forced
+
+
+@pytest.fixture
+def trial(monkeypatch, tmp_path):
+    """Choose as a GPU would, among kernels that are the plain forms under other names, with scripted times."""
+    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
+    monkeypatch.setattr(
+        gpt, "KERNELS", {name: lambda *a, f=plain: f(*a) for name, plain in gpt.PLAIN._asdict().items()}
+    )
+    sample, timed = gpt.sample_arguments, []
+    monkeypatch.setattr(gpt, "sample_arguments", lambda name, cfg, _, *shape: sample(name, cfg, CPU, *shape))
+    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
+
+    def seconds(function, *_):
+        timed.append(function)
+        return 2e-3 if function in gpt.PLAIN else 3e-3 if function is gpt.KERNELS["xsa"] else 1e-3
+
+    def choose(**variables):
+        timed.clear()
+        job = gpt.Job(tiny_config(**{"COMPILE": 1} | variables), gpt.World(GPU), gpt.Log())
+        return gpt.choose_kernels(job), len(timed)
+
+    monkeypatch.setattr(gpt, "time_operation", seconds)
+    return choose
+
+
+def test_the_faster_form_wins_and_is_timed_once_for_each_shape(trial, capsys):
+    winners = [name for name in gpt.KERNELS if name != "xsa"]
+    assert trial() == (winners, 2 * len(gpt.KERNELS))
+    assert "kernel:xsa plain:2.000ms kernel:3.000ms winner:plain" in capsys.readouterr().out
+    assert trial() == (winners, 0)
+    assert trial(MLP_MULT=2) == (winners, 2 * len(gpt.KERNELS))
+    assert trial(FUSED_MLP=0)[0] == [name for name in winners if name != "mlp"]
+    assert trial(KERNELS="none") == trial(COMPILE=0) == ([], 0)
+
+
+def test_an_edited_plain_form_retires_its_kernel_even_after_that_has_won(trial, monkeypatch, capsys):
+    assert "mlp" in trial()[0]
+    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, slope, scale: down(up(x).relu().square(), scale))
+    monkeypatch.setattr(gpt, "PLAIN", edited)
+    assert "mlp" not in trial()[0]
+    assert re.search(r"WARNING: passing over the mlp kernel.*% off the plain form", capsys.readouterr().out)
+    with pytest.raises(gpt.UserError, match=r"mlp kernel does not work here.*FUSED_MLP"):
+        trial(FUSED_MLP=1)
+
+
+def test_a_kernel_that_fails_to_compile_is_passed_over(trial, monkeypatch, capsys):
+    monkeypatch.setattr(gpt, "time_operation", lambda *_: 1 / 0)
+    assert trial()[0] == [] and "qkv kernel, which costs speed: ZeroDivisionError" in capsys.readouterr().out
+
+
+def test_all_ranks_take_the_form_that_is_faster_on_their_average(trial, monkeypatch):
+    other_rank = [1.0, 9.0]
+    monkeypatch.setattr(gpt.World, "gather_numbers", lambda _, *times: gpt.np.array([times, other_rank]))
+    assert trial()[0] == []
+
+
+def test_curvature_sees_every_linear_although_the_model_has_kernels():
+    model, tokens = random_model(tiny_config()), torch.arange(48).view(2, 24)
+    model.ops = ops = gpt.Operations(**gpt.KERNELS)
+    curvature = gpt.measure_curvature(model, [gpt.Batch(tokens, tokens, None)], "int6")
+    assert len(curvature) == 18 and all(sides[0].any() for sides in curvature.values()) and model.ops is ops
+
+
+@pytest.mark.gpu
+def test_the_real_kernels_match_their_plain_forms():
+    errors = kernel_errors(GPU)
+    assert max(errors.values()) < gpt.KERNEL_TOLERANCE, errors
+
+
+@pytest.mark.gpu
+def test_compiled_kernels_leave_a_bfloat16_gradient_as_close_to_float32_as_plain_code_does():
+    torch.compiler.reset()
+    cfg = tiny_config(**ONE_OF_EACH, MODEL_DIM=256)
+    narrow, wanted = dataclasses.replace(cfg, compute_dtype="bfloat16"), model_gradient(cfg, GPU, gpt.PLAIN)
+    plain = relative_error(model_gradient(narrow, GPU, gpt.PLAIN), wanted)
+    fused = relative_error(model_gradient(narrow, GPU, gpt.Operations(**gpt.KERNELS), "inductor"), wanted)
+    assert fused < 1.1 * plain
+
+
+if __name__ == "__main__":
+    print_interpreted_errors()

@@ -43,6 +43,7 @@ import sys
 import tempfile
 import time
 import zlib
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
@@ -436,6 +437,11 @@ class World:
         dist.init_process_group("nccl" if gpus else "gloo", timeout=wait, device_id=device if gpus else None)
         return cls(device, dist.get_rank(), size)
 
+    @property
+    def lead(self) -> int:
+        """The steps that the host may be ahead of the device."""
+        return int(self.device.type == "cuda")
+
     def sum(self, tensor: Tensor) -> Wait:
         return self._start("all_reduce", tensor)
 
@@ -457,12 +463,29 @@ class World:
 
     def gather_numbers(self, *numbers: float) -> np.ndarray:
         """Every rank's numbers, [ranks, numbers]. It is also a barrier."""
+        return self.gather_later(*numbers)()
+
+    def gather_later(self, *numbers: float) -> Callable[[], np.ndarray]:
+        """Queue `gather_numbers` behind the device's work. The host waits only when it calls the result."""
         if self.size == 1:
-            return np.array([numbers], float)
-        part = torch.tensor(numbers, dtype=torch.float64, device=self.device)
+            return lambda: np.array([numbers], float)
+        part = send(torch.tensor(numbers, dtype=torch.float64), self.device)
         whole = part.new_empty(self.size * len(numbers))
         self.gather(whole, part)()
-        return np.array(whole.tolist()).reshape(self.size, -1)
+        read = self.read_later(whole)
+        return lambda: np.array(read()).reshape(self.size, -1)
+
+    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """Queue a copy to the host. Calling the result waits for that copy, and not for work queued after it."""
+        if self.device.type != "cuda":
+            return tensor.tolist
+        host, copied = tensor.to("cpu", non_blocking=True), self.stamp()
+
+        def read() -> list[float]:
+            copied.synchronize()
+            return host.tolist()
+
+        return read
 
     def gather_objects(self, value: Any) -> list[Any]:
         values = [value] * self.size
@@ -496,6 +519,11 @@ class World:
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all its work."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
 
 
 def seconds_between(first: Any, second: Any) -> float:
@@ -1023,19 +1051,14 @@ def make_batch(
     inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device, cuts: np.ndarray | None = None
 ) -> Batch:
     """Rows are cut at `bos_id`, and where `cuts` [B, T] is true. On the host, that costs no device sync."""
-
-    def send(tensor: Tensor) -> Tensor:
-        return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
-
     if bos_id is not None:
         cuts = inputs == bos_id if cuts is None else cuts | (inputs == bos_id)
     bounds = None
     if cuts is not None:
-        bounds = send(segment_bounds(torch.from_numpy(cuts)))
+        bounds = send(segment_bounds(torch.from_numpy(cuts)), device)
         torch._dynamo.maybe_mark_dynamic(bounds, 0)
-    return Batch(
-        send(torch.from_numpy(inputs.astype(np.int64))), send(torch.from_numpy(targets.astype(np.int64))), bounds
-    )
+    tokens, wanted = (send(torch.from_numpy(ids.astype(np.int64)), device) for ids in (inputs, targets))
+    return Batch(tokens, wanted, bounds)
 
 
 def cut_sequences(blocks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
@@ -3265,14 +3288,32 @@ class Pace:
                 job.log.warn(f"rank {rank} is slow: {ms:.0f} ms a step, where the same work takes {fastest:.0f} ms.")
 
 
+class QueuedStep(NamedTuple):
+    """A step that the device may still be working on."""
+
+    number: int
+    plan: Plan
+    waited: float  # Seconds, for the next step's data.
+    stamps: tuple[Any, Any]  # Around its forward and backward passes.
+    figures: Callable[[], list[float]]  # Its loss, and the norms of the gradient and of the weights.
+
+
 class Loop:
-    """Steps until a limit, the target or an interrupt, with the logging, validation and saving between them."""
+    """Steps until a limit, the target or an interrupt, with the logging, validation and saving between them.
+
+    A GPU idles while the host reads a step's figures and queues the next. So the host stays a step ahead: it reads
+    its own figures one step late, and all ranks' a step after that. `trainer.seconds` is that much behind, until
+    `_settle` catches up.
+    """
 
     def __init__(self, trainer: Trainer, loader: Loader, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
         self.trainer, self.loader, self.checkpoints, self.interrupts = trainer, loader, checkpoints, interrupts
         self.job, self.pace, self.saved_at = trainer.job, Pace(trainer.job), trainer.seconds
         self.phases: set[str] = set()
         self.plan = plan_step(self.job.cfg, trainer.step, trainer.seconds)
+        self.queued: deque[QueuedStep] = deque()
+        self.reported: deque[tuple[QueuedStep, Callable[[], np.ndarray]]] = deque()
+        self.interrupted = self.writing = False  # On any rank, as last agreed.
         self.upcoming = self._fetch(trainer.cursor)
         self.clock = Clock(self.job.world, trainer.seconds)
 
@@ -3286,46 +3327,86 @@ class Loop:
         while trainer.step < cfg.iterations:
             if out_of_time(cfg, trainer.seconds, self.pace.steps):
                 return "wallclock_cap"
-            if trainer.qat_grid is None and plan_step(cfg, trainer.step, trainer.seconds).qat:
-                self._start_qat(find_grid())
+            plan = plan_step(cfg, trainer.step, self._expected_seconds(np.median))
+            if plan.qat and trainer.qat_grid is None:
+                self._start_qat(find_grid)
                 continue  # That took time.
-            interrupted, writing = self._step()
-            if cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations:
-                if not interrupted and validate() <= cfg.target_val_bpb:
+            self._step(plan)
+            validates = cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations
+            self._settle(self.job.world.lead)
+            if validates or self._should_save() or self._near_a_limit():
+                self._settle()
+            if validates:
+                if not self.interrupted and validate() <= cfg.target_val_bpb:
                     return "target_val_bpb"
                 self.clock.start(trainer.seconds)
-            if interrupted or (0 < cfg.checkpoint_every_seconds <= trainer.seconds - self.saved_at and not writing):
+            if self._should_save():
                 self.checkpoints.save(trainer)
                 self.saved_at = trainer.seconds
-            if interrupted:
+            if self.interrupted:
                 return "paused"
         return "iterations"
 
-    def _start_qat(self, grid: float) -> None:
-        before, self.trainer.qat_grid = self.trainer.seconds, grid
-        self.trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
-        self.job.log(f"qat_grid: coarseness:{grid:.4f} on_clock:{1000 * (self.trainer.seconds - before):.0f}ms")
+    def _should_save(self) -> bool:
+        due = 0 < self.job.cfg.checkpoint_every_seconds <= self.trainer.seconds - self.saved_at
+        return self.interrupted or (due and not self.writing)
 
-    def _step(self) -> tuple[bool, bool]:
-        """One step. Returns whether any rank was interrupted, and whether a checkpoint is still being written."""
-        trainer, cfg, world = self.trainer, self.job.cfg, self.job.world
-        self.plan = plan = plan_step(cfg, trainer.step, trainer.seconds)
+    def _near_a_limit(self) -> bool:
+        """Whether the decision to take another step needs the exact time."""
+        cfg, trainer = self.job.cfg, self.trainer
+        if not self.pace.steps or trainer.step == cfg.iterations:
+            return True
+        return out_of_time(cfg, self._expected_seconds(max), self.pace.steps)
+
+    def _expected_seconds(self, typical: Callable[[list[float]], Any]) -> float:
+        """The time once the steps that are not yet agreed are done, if each takes `typical` of the recent ones."""
+        unseen = len(self.queued) + len(self.reported)
+        return self.trainer.seconds + (unseen * float(typical(self.pace.steps[-10:])) if unseen else 0)
+
+    def _start_qat(self, find_grid: Callable[[], float]) -> None:
+        self._settle()
+        trainer, before = self.trainer, self.trainer.seconds
+        trainer.qat_grid = find_grid()
+        trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
+        self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
+
+    def _step(self, plan: Plan) -> None:
+        """Queue one step on the device, and prepare the next one's data while it works."""
+        trainer, world = self.trainer, self.job.world
+        self.plan = plan
         self._announce(plan)
-        (batches, trainer.cursor), began = self.upcoming, world.stamp()
-        loss, computed = trainer.backward(batches, plan), world.stamp()
-        norms, asked = trainer.update(plan), time.perf_counter()
-        self.upcoming = self._fetch(trainer.cursor)  # The host prepares the next step while the device works.
-        waited = time.perf_counter() - asked
+        batches, trainer.cursor = self.upcoming
+        began = world.stamp()
+        loss = trainer.backward(batches, plan)
+        computed = world.stamp()
+        norms = trainer.update(plan)
+        figures = world.read_later(torch.cat([loss[None], norms]))
+        asked = time.perf_counter()
+        self.upcoming = self._fetch(trainer.cursor)
+        self.queued.append(QueuedStep(trainer.step, plan, time.perf_counter() - asked, (began, computed), figures))
         if trainer.step % 16 == 0:
             self.job.log.flush()  # Here a slow disk overlaps the device's work.
-        numbers = torch.cat([loss[None], norms]).tolist()  # The wait for the device that the clock needs.
-        flags = self.interrupts.due(cfg), self.checkpoints.busy()
-        ranks = world.gather_numbers(*numbers, seconds_between(began, computed), waited, self.clock.read(), *flags)
+
+    def _settle(self, lead: int = 0) -> None:
+        """Wait for all but the last `lead` steps and report them to the other ranks; then the same for the reports."""
+        while len(self.queued) > lead:
+            step = self.queued.popleft()
+            figures = step.figures()
+            times = seconds_between(*step.stamps), step.waited, self.clock.read()
+            flags = self.interrupts.due(self.job.cfg), self.checkpoints.busy()
+            self.reported.append((step, self.job.world.gather_later(*figures, *times, *flags)))
+        while len(self.reported) > lead:
+            step, reports = self.reported.popleft()
+            self._agree(step, reports())
+
+    def _agree(self, step: QueuedStep, ranks: np.ndarray) -> None:
+        """Take in every rank's report of a step. The slowest one's time is the run's."""
         _, grad_norm, weight_norm, _, waited, seconds, interrupted, writing = ranks.max(0).tolist()
-        self.pace.add(trainer.step, seconds - trainer.seconds, waited, ranks[:, 3])
-        trainer.seconds = seconds
-        self._record(float(ranks[:, 0].sum()), grad_norm, weight_norm, waited)
-        return interrupted > 0, writing > 0
+        self.pace.add(step.number, seconds - self.trainer.seconds, waited, ranks[:, 3])
+        self.trainer.seconds = seconds
+        self.interrupted |= interrupted > 0
+        self.writing = writing > 0
+        self._record(step._replace(waited=waited), float(ranks[:, 0].sum()), grad_norm, weight_norm)
 
     def _announce(self, plan: Plan) -> None:
         active = {"warmdown": plan.lr_scale < 1, "looping": plan.looped, "swa": plan.swa, "late_qat": plan.qat}
@@ -3334,17 +3415,18 @@ class Loop:
             self.job.log(f"{name}:start step:{self.trainer.step} lr_scale:{plan.lr_scale:.4f}")
             self.job.log.metric("phase", step=self.trainer.step, name=name)
 
-    def _record(self, loss: float, grad_norm: float, weight_norm: float, waited: float) -> None:
-        cfg, log, step, seconds = self.job.cfg, self.job.log, self.trainer.step, self.trainer.seconds
+    def _record(self, step: QueuedStep, loss: float, grad_norm: float, weight_norm: float) -> None:
+        cfg, log, seconds = self.job.cfg, self.job.log, self.trainer.seconds
         finite = math.isfinite(loss + grad_norm + weight_norm)
-        need(finite, f"the loss or its gradient is not finite at step {step}. Lower the learning rates.")
+        need(finite, f"the loss or its gradient is not finite at step {step.number}. Lower the learning rates.")
         log.metric(
-            "step", step=step, train_seconds=seconds, train_loss=loss, lr_scale=self.plan.lr_scale,
-            step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * waited, grad_norm=grad_norm, param_norm=weight_norm,
+            "step", step=step.number, train_seconds=seconds, train_loss=loss, lr_scale=step.plan.lr_scale,
+            step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * step.waited, grad_norm=grad_norm,
+            param_norm=weight_norm,
         )  # fmt: skip
-        if cfg.train_log_every and (step <= 10 or step % cfg.train_log_every == 0):
-            log(step_line(cfg, step, seconds, f"train_loss:{loss:.4f}"))
-        log.progress("training", self.plan.progress)
+        if cfg.train_log_every and (step.number <= 10 or step.number % cfg.train_log_every == 0):
+            log(step_line(cfg, step.number, seconds, f"train_loss:{loss:.4f}"))
+        log.progress("training", step.plan.progress)
 
 
 def step_line(cfg: Config, step: int, seconds: float, figures: str) -> str:

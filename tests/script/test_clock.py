@@ -1,9 +1,10 @@
 """What a run does with its clock, and what it says before the clock starts. Only the model takes time here."""
 
+import json
 import re
 
 import pytest
-from support import FRONTIER, train
+from support import FRONTIER, tiny_env, train
 
 import train_gpt as gpt
 
@@ -27,7 +28,45 @@ def model_time(monkeypatch):
     return install
 
 
-def test_a_run_ends_inside_its_clock_with_the_rate_near_zero(dataset, tmp_path, model_time, capsys):
+@pytest.fixture(params=[0, 1], ids=["in step", "a step ahead"])
+def lead(request, monkeypatch):
+    """On a GPU the host reads the clock late."""
+    monkeypatch.setattr(gpt.World, "lead", request.param)
+
+
+def step_events(folder):
+    events = [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+    return [(event["step"], event["train_loss"], event["lr_scale"]) for event in events if event["event"] == "step"]
+
+
+def test_reading_the_clock_late_changes_no_step_and_loses_no_figure(dataset, tmp_path, monkeypatch):
+    settings = {"ITERATIONS": 20, "VAL_LOSS_EVERY": 7, "EVAL_MODE": "plain", "RESUME": 1}
+    train(dataset, tmp_path / "exact", **settings)
+    monkeypatch.setattr(gpt.World, "lead", 1)
+    behind, agree = [], gpt.Loop._agree
+    monkeypatch.setattr(
+        gpt.Loop,
+        "_agree",
+        lambda loop, step, ranks: behind.append(loop.trainer.step - step.number) or agree(loop, step, ranks),
+    )
+    with monkeypatch.context() as patch:
+        patch.setattr(gpt.Interrupts, "due", lambda *_: len(behind) == 8)
+        assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, **settings)) == 0
+    assert not (tmp_path / "run/result.json").exists()
+    train(dataset, tmp_path, **settings)
+    assert max(behind) == 2 and step_events(tmp_path / "run") == step_events(tmp_path / "exact/run")
+    assert (tmp_path / "run/model.bin").read_bytes() == (tmp_path / "exact/run/model.bin").read_bytes()
+
+
+def test_a_loss_that_is_not_finite_is_named_and_never_saved(dataset, tmp_path, lead, monkeypatch, capsys):
+    backward = gpt.Trainer.backward
+    monkeypatch.setattr(gpt.Trainer, "backward", lambda trainer, *rest: backward(trainer, *rest) / (trainer.step != 5))
+    assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, CHECKPOINT_EVERY_SECONDS=1e-9)) == 2
+    assert "not finite at step 6." in capsys.readouterr().err
+    assert all(int(path.name[11:19]) < 6 for path in tmp_path.glob("run/checkpoint*"))
+
+
+def test_a_run_ends_inside_its_clock_with_the_rate_near_zero(dataset, tmp_path, model_time, lead, capsys):
     model_time(lambda _: 0.1)
     clock = {"MAX_WALLCLOCK_SECONDS": 10, "GPTQ_RESERVE_MS": 1000, "GPTQ_CALIBRATION_BATCHES": 50, "VAL_LOSS_EVERY": 20}
     result = train(dataset, tmp_path, **ENDLESS | clock)

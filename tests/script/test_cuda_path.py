@@ -101,7 +101,8 @@ def test_the_loop_adds_one_collective_and_two_reads_for_the_clock(dataset, group
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     calls.clear()
     with CountReads():
-        loop._step()
+        loop._step(loop.plan)
+        loop._settle()
     assert len(calls) == 11 and reads == ["tolist", "tolist"]
 
 
@@ -135,11 +136,49 @@ def test_the_default_microbatch_is_a_whole_share_on_an_h100_and_less_on_a_small_
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize(
-    "settings", [{"TTT_ENABLED": 1, "COMPILE": 0}, FRONTIER | {"TTT_ENABLED": 1, "NUM_GPUS_LONG": 0}]
-)
+def test_a_step_and_its_report_never_wait_for_the_whole_queue(dataset, tmp_path):
+    cfg = tiny_config(DATA_PATH=dataset, MODEL_DIM=256, COMPUTE_DTYPE="bfloat16", ATTENTION="torch", KERNELS="all")
+    job = gpt.Job(cfg, gpt.World(torch.device("cuda", 0)), gpt.Log(silent=True))
+    trainer, loader = gpt.Trainer(job, gpt.build_model(job, 1)), gpt.Loader(cfg, gpt.Dataset(cfg, job.log))
+    gpt.set_weights(gpt.weights_of(trainer.model), gpt.initial_weights(cfg))
+    loop = gpt.Loop(trainer, loader, gpt.Checkpoints(job, tmp_path), gpt.Interrupts())
+    loop._step(loop.plan)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        for _ in range(4):
+            loop._step(loop.plan)
+            loop._settle(1)
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert trainer.step == 5 and len(loop.pace.steps) == 3
+
+
+@pytest.mark.gpu
+def test_nccl_takes_every_collective_of_a_run():
+    """A group of one that claims no shortcut: the real library checks devices, types and streams."""
+    device = torch.device("cuda", 0)
+    dist.init_process_group("nccl", rank=0, world_size=1, store=dist.HashStore(), device_id=device)
+
+    class Several(int):
+        __gt__, __eq__, __hash__ = lambda *_: True, lambda *_: False, int.__hash__
+
+    try:
+        world, values = gpt.World(device, 0, Several(1)), torch.arange(6.0, device=device).bfloat16()
+        part, whole = torch.zeros_like(values), torch.zeros_like(values)
+        world.sum(values)()
+        world.scatter_sum(part, values)()
+        world.gather(whole, part)()
+        assert whole.tolist() == list(range(6)) and world.gather_later(1.5, 2)().tolist() == [[1.5, 2]]
+        assert world.gather_objects("x") == ["x"] and world.on_leader(lambda: 7) == 7
+    finally:
+        dist.destroy_process_group()
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("settings", [{"TTT_ENABLED": 1}, FRONTIER | {"TTT_ENABLED": 1, "NUM_GPUS_LONG": 0}])
 def test_a_whole_run_on_the_gpu(dataset, tmp_path, settings):
-    result = train(dataset, tmp_path, MODEL_DIM=256, COMPUTE_DTYPE="bfloat16", **settings)
+    """Eager, to be quick. The GPU report has the compiled runs."""
+    result = train(dataset, tmp_path, MODEL_DIM=256, COMPUTE_DTYPE="bfloat16", COMPILE=0, KERNELS="all", **settings)
     assert result["environment"]["device_type"] == "cuda" and result["config"]["attention"] != "chunked"
     assert result["recompiles"] == 0 and result["val_loss"] < 5
     assert abs(result["artifact_plain_bpb"] - result["float_plain_bpb"]) < 0.02

@@ -2221,9 +2221,13 @@ class Clock:
     def start(self, seconds: float) -> None:
         self.world.gather_numbers(0)  # Start together.
         self.zero = self.world.now() - seconds
+        self.started_from, self.started = seconds, self.world.stamp()
 
     def read(self) -> float:
         return time.perf_counter() - self.zero
+
+    def read_at(self, stamp: Any) -> float:
+        return self.started_from + seconds_between(self.started, stamp)
 
 
 class Averages:
@@ -3294,7 +3298,7 @@ class QueuedStep(NamedTuple):
     number: int
     plan: Plan
     waited: float  # Seconds, for the next step's data.
-    stamps: tuple[Any, Any]  # Around its forward and backward passes.
+    stamps: tuple[Any, Any, Any]  # At its start, after its backward pass, and at its end.
     figures: Callable[[], list[float]]  # Its loss, and the norms of the gradient and of the weights.
 
 
@@ -3380,10 +3384,13 @@ class Loop:
         loss = trainer.backward(batches, plan)
         computed = world.stamp()
         norms = trainer.update(plan)
-        figures = world.read_later(torch.cat([loss[None], norms]))
         asked = time.perf_counter()
         self.upcoming = self._fetch(trainer.cursor)
-        self.queued.append(QueuedStep(trainer.step, plan, time.perf_counter() - asked, (began, computed), figures))
+        waited = time.perf_counter() - asked
+        stamps = began, computed, world.stamp()
+        self.queued.append(
+            QueuedStep(trainer.step, plan, waited, stamps, world.read_later(torch.cat([loss[None], norms])))
+        )
         if trainer.step % 16 == 0:
             self.job.log.flush()  # Here a slow disk overlaps the device's work.
 
@@ -3392,7 +3399,9 @@ class Loop:
         while len(self.queued) > lead:
             step = self.queued.popleft()
             figures = step.figures()
-            times = seconds_between(*step.stamps), step.waited, self.clock.read()
+            began, computed, ended = step.stamps
+            seconds = self.clock.read_at(ended) if self.queued else self.clock.read()  # Limits go by the wall clock.
+            times = seconds_between(began, computed), step.waited, seconds
             flags = self.interrupts.due(self.job.cfg), self.checkpoints.busy()
             self.reported.append((step, self.job.world.gather_later(*figures, *times, *flags)))
         while len(self.reported) > lead:

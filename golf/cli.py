@@ -11,9 +11,10 @@ import sys
 from collections.abc import Sequence
 
 from golf.errors import UserError
+from golf.places import pip_command
 
 COMMANDS = {
-    "data fetch": "download a hosted data set",
+    "data fetch": "download a hosted data set, or make the Scylla one",
     "data build": "turn your own text into shards",
     "data audit": "check a data set for damage, miscounted bytes and leaks",
     "doctor": "tell whether this machine is worth keeping",
@@ -72,6 +73,10 @@ def main(argv: Sequence[str] | None = None) -> int:
     except BrokenPipeError:  # The reader, such as `head`, has seen enough.
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 141
+    except ModuleNotFoundError as error:  # In a checkout that was never installed, any library may be absent.
+        library = str(error.name).partition(".")[0]
+        print(f"error: `golf {name}` needs {library}. Run: {pip_command(library)}", file=sys.stderr)
+        return 2
     except _user_errors() as error:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
         print(f"error: {named or error}", file=sys.stderr)

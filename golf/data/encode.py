@@ -1,5 +1,6 @@
 """Documents to token ids, each checked by decoding it again. This is the work that runs on every core."""
 
+import struct
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -12,7 +13,7 @@ from golf.data import caseops
 from golf.data.decode import SPACE, CaseOpsDecoder, Decoder, TokenMonsterDecoder, piece_bytes
 from golf.data.filters import fingerprint, is_repetitive
 from golf.data.wordcache import WordCache, words_are_independent
-from golf.errors import UserError, require
+from golf.errors import UserError
 
 
 class Encoded(NamedTuple):
@@ -65,10 +66,11 @@ class TokenMonsterEncoder:
     """The package talks to a helper program, which it downloads on first use."""
 
     def __init__(self, path: Path) -> None:
-        package = require("tokenmonster", "tokenmonster")
+        import tokenmonster  # Other builds do without it.
+
         try:
-            self.vocab = package.load(str(path.resolve()))
-        except (OSError, RuntimeError) as error:
+            self.vocab = tokenmonster.load(str(path.resolve()))
+        except (OSError, RuntimeError, struct.error) as error:  # struct.error: the helper ended without a word.
             raise UserError(
                 f"tokenmonster could not start ({str(error).strip()}). It needs its helper program: "
                 "let it reach huggingface.co once, or copy ~/_tokenmonster/tokenmonsterserver from another machine."

@@ -1,14 +1,10 @@
-"""The hosted data sets: where each lives, and what its own manifest says about it."""
+"""The hosted data sets, and where each lives. Builds and run.sh read this, so it imports no hub library."""
 
-import json
-import tempfile
-from pathlib import Path, PurePosixPath
 from typing import NamedTuple
 
-from golf.data import hub
-from golf.data.manifest import Json
 from golf.errors import UserError
 
+DEFAULT_TRAIN_SHARDS = 80  # 8 billion tokens, the challenge's default.
 RAW_TEXT, RAW_VAL_DOCS = "docs_selected.jsonl", 50_000
 
 
@@ -30,28 +26,6 @@ VARIANTS = {
 
 
 def find_variant(name: str) -> Variant:
-    if name.lower() in VARIANTS:
-        return VARIANTS[name.lower()]
-    hint = " Scylla is not hosted: fetch raw and use `golf data build`." if "scylla" in name.lower() else ""
-    raise UserError(f'there is no variant "{name}". The variants are {", ".join(VARIANTS)}.{hint}')
-
-
-def _summarize(manifest: Json, variant: Variant) -> Json:
-    datasets = {dataset["name"]: dataset for dataset in manifest["datasets"]}
-    if variant.dataset not in datasets:
-        raise UserError(f"{variant.repo} no longer hosts {variant.dataset}. It has: {', '.join(datasets)}.")
-    dataset = datasets[variant.dataset]
-    tokenizer = {entry["name"]: entry for entry in manifest["tokenizers"]}[dataset["tokenizer_name"]]
-    counts = {name: int(dataset["stats"][name]) for name in ("files_train", "files_val", "docs_val", "docs_train")}
-    return {"tokenizer": PurePosixPath(tokenizer["model_path"]).name, **counts}
-
-
-def read_listing(variant: Variant) -> Json:
-    """The tokenizer's name and the counts of files and documents, with the commit at which they hold."""
-    remote = hub.look_up(variant.repo, "datasets/manifest.json")
-    with tempfile.TemporaryDirectory() as folder:
-        hub.download(remote, path := Path(folder, "manifest.json"))
-        try:
-            return {"commit": remote.commit, **_summarize(json.loads(path.read_bytes()), variant)}
-        except (ValueError, LookupError, TypeError) as error:
-            raise UserError(f"cannot understand the manifest of {variant.repo} ({error!r}). Update golf.") from None
+    if name.lower() not in VARIANTS:
+        raise UserError(f'there is no variant "{name}". The variants are {", ".join(VARIANTS)}, scylla.')
+    return VARIANTS[name.lower()]

@@ -1,6 +1,7 @@
-"""Files of a Hugging Face data set, with the retries and the hash check that the library leaves out."""
+"""Files of a Hugging Face data set, with the retries, the resuming and the hash check that the library leaves out."""
 
 import errno
+import hashlib
 import re
 import shutil
 import time
@@ -10,12 +11,15 @@ from typing import NamedTuple, TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import OfflineModeIsEnabled
+from huggingface_hub.file_download import http_get
+from huggingface_hub.utils import build_hf_headers
 
 from golf.data.console import note
 from golf.data.manifest import hash_file
 from golf.errors import UserError
 
 WAITS = (1, 2, 4, 8, 15, 30)  # Seconds before each new try.
+QUICK_SECONDS = 5  # The wait for an answer that a run can do without.
 T = TypeVar("T")
 
 
@@ -53,8 +57,8 @@ def _final_advice(error: BaseException) -> str | None:
     return None
 
 
-def _retry(what: str, action: Callable[[], T]) -> T:
-    for wait in (*WAITS, None):
+def _retry(what: str, action: Callable[[], T], patient: bool = True) -> T:
+    for wait in (*(WAITS if patient else ()), None):
         try:
             return action()
         except Exception as error:  # Network faults share no base class across the library's versions.
@@ -64,15 +68,33 @@ def _retry(what: str, action: Callable[[], T]) -> T:
         if wait is not None:
             note(f"{what}: {cause}; trying again in {wait} s")
             time.sleep(wait)
-    raise UserError(f"cannot fetch {what}: {cause}. Check the network and run again; finished files are kept.")
+    raise UserError(f"cannot fetch {what}: {cause}. Check the network and run again; it goes on from there.")
+
+
+def _url(repo: str, path: str, revision: str = "main") -> str:
+    return huggingface_hub.hf_hub_url(repo, path, repo_type="dataset", revision=revision)
+
+
+def check_reachable(repo: str, path: str) -> None:
+    """One short try, so that a machine with no network loses seconds at most."""
+    _retry(repo, lambda: huggingface_hub.get_hf_file_metadata(_url(repo, path), timeout=QUICK_SECONDS), patient=False)
 
 
 def look_up(repo: str, path: str, revision: str = "main") -> Remote:
-    url = huggingface_hub.hf_hub_url(repo, path, repo_type="dataset", revision=revision)
+    url = _url(repo, path, revision)
     found = _retry(f"{repo}/{path}", lambda: huggingface_hub.get_hf_file_metadata(url))
     if found.commit_hash is None or found.size is None or found.etag is None:
         raise UserError(f"{url} does not answer as the hub does. Check HF_ENDPOINT and any proxy.")
     return Remote(repo, path, found.commit_hash, found.size, found.etag)
+
+
+def _accept(remote: Remote, file: Path, destination: Path) -> str:
+    sha256 = hash_file(file)
+    if not remote.matches(file, sha256):
+        file.unlink()
+        raise OSError("what arrived does not have the hub's hash")
+    file.replace(destination)
+    return sha256
 
 
 def download(remote: Remote, destination: Path) -> str:
@@ -91,12 +113,33 @@ def download(remote: Remote, destination: Path) -> str:
             local_dir=scratch,
             force_download=True,
         )
-        if not remote.matches(file, sha256 := hash_file(file)):
-            raise OSError("what arrived does not have the hub's hash")
-        file.replace(destination)
-        return sha256
+        return _accept(remote, file, destination)
 
     try:
         return _retry(destination.name, attempt)
     finally:
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def part_of(remote: Remote, destination: Path) -> Path:
+    """Where a resumable download grows. Named by the hub's tag, so that two versions are never joined."""
+    version = hashlib.sha256(remote.etag.encode()).hexdigest()[:16]
+    return destination.with_name(f".{destination.name}.{version}.part")
+
+
+def download_resumably(remote: Remote, destination: Path) -> str:
+    """Like `download`, but what has arrived outlives the process. hf_hub_download would throw it away."""
+    part = part_of(remote, destination)
+    url = _url(remote.repo, remote.path, remote.commit)
+    headers = build_hf_headers() | {"Accept-Encoding": "identity"}  # A range must count the file's own bytes.
+
+    def attempt() -> str:
+        with part.open("ab") as file:
+            arrived = file.tell()
+            if arrived:
+                note(f"{destination.name}: going on after {arrived / 1e9:.2f} GB")
+            if arrived < remote.size:
+                http_get(url, file, resume_size=arrived, headers=headers, expected_size=remote.size)
+        return _accept(remote, part, destination)
+
+    return _retry(destination.name, attempt)

@@ -13,12 +13,13 @@ from golf.data.shards import HEADER_BYTES, find_shards
 from golf.errors import UserError
 
 PROGRESS_FORMAT = "golf-build-progress"
+WORK_FOLDER = ".build"
 
 
 class Staging:
     def __init__(self, out: Path, recipe: Json) -> None:
         self.out, self.recipe = out, recipe
-        self.folder = out / ".build"
+        self.folder = out / WORK_FOLDER
         self.progress_file = self.folder / "progress.json"
         self.progress = read_state(self.progress_file, PROGRESS_FORMAT)
 

@@ -14,6 +14,7 @@ import sentencepiece
 from golf.cli import main
 
 CASEOPS_MODEL = "tokenizers/fineweb_8192_bpe_lossless_caps_caseops_v1_reserved.model"
+HELPER = "_tokenmonster/tokenmonsterserver"  # Under the home folder.
 MARKERS = ["\ue001", "\ue002", "\ue003", "\ue004"]
 
 

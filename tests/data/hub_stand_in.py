@@ -1,11 +1,38 @@
 """A loopback server that answers as the Hugging Face hub does for data set files, with faults on request."""
 
 import hashlib
+import json
 import re
 from collections import defaultdict
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 
+from data_support import encode, prose, shard_bytes
+
 COMMIT = "c0ffee" * 6 + "1234"
+MAIN = "willdepueoai/parameter-golf"
+TRAIN = [f"fineweb_train_{index:06d}.bin" for index in range(3)]
+VAL = "fineweb_val_000000.bin"
+
+
+def listing(name):
+    stats = {"files_train": 3, "files_val": 1, "docs_val": 5, "docs_train": 15}
+    return {
+        "tokenizers": [{"name": "sp", "model_path": "tokenizers/hosted.model"}],
+        "datasets": [{"name": name, "tokenizer_name": "sp", "stats": stats}],
+    }
+
+
+def host(hub, repo, manifest, model):
+    """Serve this manifest, with a few tokens in each shard that it promises."""
+    files = {"manifest.json": json.dumps(manifest).encode()}
+    files.update({tokenizer["model_path"]: model.read_bytes() for tokenizer in manifest["tokenizers"]})
+    for dataset in manifest["datasets"]:
+        folder, tokens = f"datasets/{dataset['name']}", encode(model, prose(1))
+        files[f"{folder}/{VAL}"] = shard_bytes(encode(model, prose(5, seed=1)))
+        files[f"{folder}/fineweb_val_bytes_000000.bin"] = shard_bytes([0, 1])
+        for index in range(dataset["stats"]["files_train"]):
+            files[f"{folder}/fineweb_train_{index:06d}.bin"] = shard_bytes([*tokens, 4 + index])
+    hub.files.update({(repo, f"datasets/{path}"): content for path, content in files.items()})
 
 
 def etag(name, content):
@@ -27,6 +54,8 @@ class Handler(BaseHTTPRequestHandler):
             self.reply(404, {"X-Error-Code": "EntryNotFound"})
         elif isinstance(fault, int):
             self.reply(fault, {"Retry-After": "0"})
+        elif fault == "redirected":
+            self.reply(302, {"Location": self.server.url + self.path})
         else:
             self.send_file(name, content, fault)
 
@@ -34,6 +63,7 @@ class Handler(BaseHTTPRequestHandler):
 
     def send_file(self, name, content, fault):
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
+        start = 0 if fault == "whole" else start
         body = content[start:]
         headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(name, content)}"', "Content-Length": len(body)}
         if start:
@@ -42,6 +72,7 @@ class Handler(BaseHTTPRequestHandler):
         if callable(fault):
             fault()
         if self.command == "GET":
+            self.server.starts.append(start)
             self.wfile.write({"cut": body[: len(body) // 2], "garbled": body[:-1] + b"\xff"}.get(fault, body))
 
     def reply(self, status, headers):
@@ -61,8 +92,10 @@ class Hub(ThreadingHTTPServer):
         super().__init__(("127.0.0.1", 0), Handler)
         self.url = f"http://127.0.0.1:{self.server_port}"
         self.files = {}  # (repository, path) -> content
-        self.faults = defaultdict(list)  # (method, file name) -> a status, "cut", "garbled" or a function, per request
+        # (method, file name) -> for each request a status, a function, "cut", "garbled", "whole" or "redirected"
+        self.faults = defaultdict(list)
         self.requests = []
+        self.starts = []  # The first byte of each body that was sent.
 
     def downloads(self):
         return sorted(name for method, name in self.requests if method == "GET")

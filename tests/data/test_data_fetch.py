@@ -2,70 +2,23 @@
 
 import hashlib
 import json
+import random
 import shutil
 import threading
 from types import SimpleNamespace
 
 import huggingface_hub.constants
-import huggingface_hub.file_download
 import pytest
-from data_support import encode, golf, manifest_of, prose, shard_bytes, visible_files, write_model
+from data_support import golf, manifest_of, visible_files
 from filelock import FileLock
-from hub_stand_in import Hub
+from hub_stand_in import MAIN, TRAIN, VAL, host, listing
 
 import train_gpt
-from golf.data import fetch as fetch_module
-from golf.data import hub as hub_module
+from golf.data import mirror
 
-MAIN, KEVCLARK = "willdepueoai/parameter-golf", "kevclark/parameter-golf"
+KEVCLARK = "kevclark/parameter-golf"
 CASEOPS, CASEOPS_NAME = "romeerp/parameter-golf-caseops-v1", "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
-TRAIN = [f"fineweb_train_{index:06d}.bin" for index in range(3)]
-VAL = "fineweb_val_000000.bin"
-
-
-def listing(name):
-    stats = {"files_train": 3, "files_val": 1, "docs_val": 5, "docs_train": 15}
-    return {
-        "tokenizers": [{"name": "sp", "model_path": "tokenizers/hosted.model"}],
-        "datasets": [{"name": name, "tokenizer_name": "sp", "stats": stats}],
-    }
-
-
-def host(hub, repo, manifest, model):
-    """Serve this manifest, with a few tokens in each shard that it promises."""
-    files = {"manifest.json": json.dumps(manifest).encode()}
-    files.update({tokenizer["model_path"]: model.read_bytes() for tokenizer in manifest["tokenizers"]})
-    for dataset in manifest["datasets"]:
-        folder, tokens = f"datasets/{dataset['name']}", encode(model, prose(1))
-        files[f"{folder}/{VAL}"] = shard_bytes(encode(model, prose(5, seed=1)))
-        files[f"{folder}/fineweb_val_bytes_000000.bin"] = shard_bytes([0, 1])
-        for index in range(dataset["stats"]["files_train"]):
-            files[f"{folder}/fineweb_train_{index:06d}.bin"] = shard_bytes([*tokens, 4 + index])
-    hub.files.update({(repo, f"datasets/{path}"): content for path, content in files.items()})
-
-
-@pytest.fixture
-def hub(tmp_path, monkeypatch):
-    with Hub() as server:
-        # The library reads HF_ENDPOINT once, on import, into these. It also gets no token and sends no telemetry.
-        settings = {
-            "ENDPOINT": server.url,
-            "HUGGINGFACE_CO_URL_TEMPLATE": server.url + "/{repo_id}/resolve/{revision}/{filename}",
-            "HF_HUB_CACHE": str(tmp_path / "cache"),
-            "HF_HUB_OFFLINE": False,
-            "HF_HUB_DISABLE_TELEMETRY": True,
-            "HF_HUB_DISABLE_IMPLICIT_TOKEN": True,
-        }
-        for name, value in settings.items():
-            monkeypatch.setattr(huggingface_hub.constants, name, value)
-            monkeypatch.setattr(huggingface_hub.file_download, name, value, raising=False)  # Older releases copy them.
-        assert huggingface_hub.hf_hub_url(MAIN, "a").startswith(server.url)
-        monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(hub_module, "WAITS", (0, 0))
-        host(server, MAIN, listing("fineweb10B_sp1024"), write_model(tmp_path / "small.model"))
-        threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
-        yield server
-        server.shutdown()
+RAW = "docs_selected.jsonl"
 
 
 @pytest.fixture
@@ -136,10 +89,61 @@ def test_raw_text(hub, fetch, tmp_path):
     assert not hub.requests
 
 
+@pytest.fixture
+def cut_text(hub, fetch, tmp_path, monkeypatch):
+    """A fetch of the raw text that got half of it before the hub went down. Returns the text."""
+    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
+    text = hub.files[MAIN, f"datasets/{RAW}"] = random.Random(0).randbytes(2000)
+    hub.faults["GET", RAW] = ["cut", 503, 503, 503]
+    assert fetch(variant="raw") == 2
+    assert visible_files(tmp_path / "data/raw").keys() == {"INCOMPLETE"}
+    hub.starts.clear()
+    return text
+
+
+def assert_only_the_text(folder, text):
+    assert visible_files(folder) == {RAW: text}
+    assert not list(folder.glob(f".{RAW}*"))
+
+
+def test_a_cut_text_goes_on_in_the_next_command_and_needs_room_only_for_the_rest(
+    hub, fetch, cut_text, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=999))
+    assert fetch(variant="raw") == 2
+    monkeypatch.setattr(shutil, "disk_usage", lambda path: SimpleNamespace(free=1000))
+    hub.faults["GET", RAW] = ["redirected"]  # As the hub sends large files on to its storage.
+    assert fetch(variant="raw") == 0
+    assert hub.starts == [1000]
+    assert_only_the_text(tmp_path / "data/raw", cut_text)
+
+
+def test_a_part_is_not_joined_to_a_newer_text(hub, fetch, cut_text, tmp_path):
+    newer = hub.files[MAIN, f"datasets/{RAW}"] = cut_text[::-1]
+    assert fetch(variant="raw") == 0
+    assert hub.starts == [0]
+    assert_only_the_text(tmp_path / "data/raw", newer)
+
+
+@pytest.mark.parametrize(("content", "starts"), [(bytes(1000), [1000, 0]), (bytes(3000), [0])], ids=["wrong", "long"])
+def test_a_damaged_part_is_fetched_again(hub, fetch, cut_text, tmp_path, content, starts):
+    [part] = (tmp_path / "data/raw").glob(f".{RAW}*")
+    part.write_bytes(content)
+    assert fetch(variant="raw") == 0
+    assert hub.starts == starts
+    assert_only_the_text(tmp_path / "data/raw", cut_text)
+
+
+def test_a_server_that_ignores_ranges_still_gives_the_text(hub, fetch, cut_text, tmp_path):
+    hub.faults["GET", RAW] = ["whole"]
+    assert fetch(variant="raw") == 0
+    assert_only_the_text(tmp_path / "data/raw", cut_text)
+
+
 def test_when_all_is_there_nothing_is_asked_or_read_unless_told_to_rehash(hub, fetch, monkeypatch):
     assert fetch() == 0
-    hashed, original = [], fetch_module.hash_file
-    monkeypatch.setattr(fetch_module, "hash_file", lambda path: hashed.append(path) or original(path))
+    hashed, original = [], mirror.hash_file
+    monkeypatch.setattr(mirror, "hash_file", lambda path: hashed.append(path) or original(path))
     assert (fetch(), hub.requests, len(hashed)) == (0, [], 0)
     assert (fetch("--rehash"), hub.requests, len(hashed)) == (0, [], 5)
 
@@ -217,7 +221,7 @@ def test_a_second_fetch_waits_for_the_first(hub, fetch, folder, monkeypatch):
     folder.mkdir(parents=True)
     lock, notes = FileLock(folder / ".lock"), []
     lock.acquire()
-    monkeypatch.setattr(fetch_module, "note", lambda text: notes.append((text, list(hub.requests))) or lock.release())
+    monkeypatch.setattr(mirror, "note", lambda text: notes.append((text, list(hub.requests))) or lock.release())
     assert fetch() == 0
     assert notes[0] == (f"Waiting for another golf command that is writing to {folder}", [])
 
@@ -225,8 +229,8 @@ def test_a_second_fetch_waits_for_the_first(hub, fetch, folder, monkeypatch):
 @pytest.mark.parametrize(
     ("variant", "options", "message"),
     [
-        ("sp2048", [], "The variants are sp1024, sp4096, sp8192, caseops, raw."),
-        ("scylla", [], "golf data build"),
+        ("sp2048", [], "The variants are sp1024, sp4096, sp8192, caseops, raw, scylla."),
+        ("scylla", ["--train-shards", 0], "at least one training shard"),
         ("sp1024", ["--train-shards", 4], "has 3 training shards"),
         ("sp4096", [], "It has: fineweb10B_other"),
         ("caseops", [], "answers 404"),

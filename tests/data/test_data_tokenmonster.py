@@ -1,30 +1,15 @@
 """Building through the real tokenmonster package, with a stand-in for its helper program that replays recorded ids."""
 
-import json
-import sys
 from pathlib import Path
 
 import numpy as np
 import pytest
-from data_support import golf, manifest_of, read_vectors, tokens_of, write_jsonl, write_vocab
+from data_support import HELPER, golf, manifest_of, read_vectors, tokens_of, write_jsonl, write_vocab
 
 from golf.data import workers
 
-HELPER = "_tokenmonster/tokenmonsterserver"
 PIECES = [b"D", b"C", b" he", b"llo", b" world", b"\xc3", b"\xa9"]
 RECORDED = {"Hello": [0, 1, 2, 3], " world": [4], "é中": [5, 6], "中": []}
-
-
-@pytest.fixture
-def helper(tmp_path, monkeypatch):
-    """Put the stand-in where the package looks first, so that it downloads nothing."""
-    monkeypatch.setenv("HOME", str(tmp_path))
-    program = tmp_path / HELPER
-    program.parent.mkdir()
-    stand_in = Path(__file__).with_name("tokenmonster_stand_in.py")
-    program.write_text(f'#!/bin/sh\nexec "{sys.executable}" "{stand_in}" "{tmp_path}/recorded.json"\n')
-    program.chmod(0o755)
-    return lambda recorded: (tmp_path / "recorded.json").write_text(json.dumps(recorded))
 
 
 def build(tmp_path, vocab, texts, *options):
@@ -55,6 +40,12 @@ def test_a_helper_that_dies_or_hangs_is_reported(tmp_path, helper, monkeypatch, 
 
 def test_a_helper_that_cannot_start_is_reported(tmp_path, helper, capsys):
     (tmp_path / HELPER).chmod(0o644)
+    assert build(tmp_path, write_vocab(tmp_path / "a.vocab", PIECES, 2), RECORDED, "--val-docs", 1) == 2
+    assert "needs its helper program" in capsys.readouterr().err
+
+
+def test_a_helper_that_ends_without_a_word_is_reported(tmp_path, helper, capsys):
+    (tmp_path / HELPER).write_text("#!/bin/sh\nhead -c 12 >/dev/null\n")
     assert build(tmp_path, write_vocab(tmp_path / "a.vocab", PIECES, 2), RECORDED, "--val-docs", 1) == 2
     assert "needs its helper program" in capsys.readouterr().err
 

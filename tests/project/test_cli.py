@@ -1,3 +1,5 @@
+import sys
+
 import pytest
 
 from golf import cli
@@ -16,6 +18,15 @@ def test_an_unknown_command_lists_the_known_ones_of_its_group(capsys):
     assert cli.main(["data", "fletch"]) == 2
     assert "data fetch" in (errors := capsys.readouterr().err) and "verify" not in errors
     assert cli.main([]) == 0 and "verify" in capsys.readouterr().out
+
+
+def test_a_missing_library_is_one_line_with_the_command_that_installs_it(monkeypatch, capsys):
+    monkeypatch.delitem(sys.modules, "golf.pack", raising=False)
+    monkeypatch.setitem(sys.modules, "python_minifier", None)
+    assert cli.main(["pack"]) == 2
+    [line] = capsys.readouterr().err.splitlines()
+    assert line.startswith("error: `golf pack` needs python_minifier.")
+    assert line.endswith("-m pip install python_minifier")
 
 
 def test_a_missing_extra_is_named():

@@ -20,5 +20,4 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null
 fi
 
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-"$python" -m golf.environment
-exec "$root/.venv/bin/python" -m golf.launch
+exec "$python" -B -m golf.environment  # -B keeps __pycache__ out of the checkout.

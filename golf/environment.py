@@ -1,39 +1,45 @@
-"""Make the checkout's .venv ready, for run.sh and tests/run. It runs before anything is installed.
+"""The first half of run.sh: find an interpreter that can run the job, and become golf.launch in it.
+
+It imports no library, and installs, into the checkout's .venv, only if no interpreter has what the job needs.
+With EXTRA it launches nothing, and makes .venv ready with that extra of pyproject.toml, as tests/run wants.
 
 usage: python -m golf.environment [EXTRA]
 """
 
-import fcntl
-import hashlib
+import json
 import os
+import platform
 import shutil
-import subprocess
+import ssl
 import sys
 import sysconfig
+import urllib.error
+import urllib.request
 from collections.abc import Mapping
+from http.client import HTTPException
 from pathlib import Path
+from typing import NamedTuple
 
 from golf.errors import UserError
+from golf.installer import BRIEFLY, TORCH_INDEX, Venv, fill, index_is_off, output_of, say
+from golf.places import ROOT, pip_command, writable
 
-ROOT = Path(__file__).resolve().parent.parent
-TORCH_INDEX = "https://download.pytorch.org/whl"
-GPU_TORCH, CPU_TORCH = "torch==2.9.1", "torch==2.13.0"
-FA3_WHEEL = f"{TORCH_INDEX}/cu128/flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl"
-LIBRARIES = ("numpy", "sentencepiece", "constriction", "numba", "huggingface_hub", "tqdm")
-FIND_TORCH = """
-import pathlib, sys, torch
-if torch.__version__ >= "2.9.1" and (torch.version.cuda or sys.argv[1] == "cpu"):
-    print(pathlib.Path(torch.__file__).parent.parent)
-"""
+FA3_CUDA = ((12, 6), (12, 8), (12, 9), (13, 0))  # The versions for which PyTorch's index has these files.
+FA3_FILES = {
+    "x86_64": "flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl",
+    "aarch64": "flash_attn_3-3.0.0-cp39-abi3-manylinux_2_34_aarch64.whl",
+}
+FA3_MODULES = ("torch", "flash_attn_interface")
+QUICK_SECONDS = 5  # The wait for an answer that a run can do without.
 
 
-def output_of(*command: str | Path) -> str | None:
-    """What a command prints, or None if it fails or does not exist."""
-    try:
-        done = subprocess.run(command, capture_output=True, text=True, check=False)
-    except OSError:
-        return None
-    return done.stdout.strip() if done.returncode == 0 else None
+class Interpreter(NamedTuple):
+    """What golf.needs found when it ran there."""
+
+    python: Path
+    missing: list[str]  # The libraries that this job needs and that do not import.
+    cuda: str | None = None  # torch.version.cuda
+    has_fa3: bool = False
 
 
 def gpu_capabilities(env: Mapping[str, str]) -> list[str]:
@@ -41,78 +47,6 @@ def gpu_capabilities(env: Mapping[str, str]) -> list[str]:
     if env.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return []
     return (output_of("nvidia-smi", "--query-gpu=compute_cap", "--format=csv,noheader") or "").split()
-
-
-class Venv:
-    def __init__(self, folder: Path) -> None:
-        self.folder, self.python = folder, folder / "bin/python"
-
-    def imports(self, *modules: str) -> bool:
-        return output_of(self.python, "-c", f"import {', '.join(modules)}") is not None
-
-    def pip(self, *arguments: str, quiet: bool = False) -> bool:
-        # Debian's Python makes environments without pip; the one outside can serve them.
-        own = self.imports("pip")
-        pip = [str(self.python), "-m", "pip"] if own else [sys.executable, "-m", "pip", "--python", str(self.python)]
-        command = [*pip, "install", "--quiet", *arguments]
-        return subprocess.run(command, capture_output=quiet, check=False).returncode == 0
-
-    def create(self) -> None:
-        """Over an existing folder, this restores the interpreter and keeps the packages."""
-        if not self.imports("sys"):
-            shutil.rmtree(self.folder / "bin", ignore_errors=True)
-        for flags in ([], ["--without-pip"]):
-            if self.imports("pip") or output_of(sys.executable, "-m", "venv", *flags, self.folder) is not None:
-                return
-        raise UserError(f"could not create {self.folder}. Check the free space, and that Python has its venv module.")
-
-    def borrow(self, site_packages: str) -> None:
-        """See another environment's packages behind our own. --system-site-packages would miss an active venv."""
-        own = output_of(self.python, "-c", "import sysconfig; print(sysconfig.get_path('purelib'))")
-        Path(str(own), "borrowed.pth").write_text(f"import site; site.addsitedir({site_packages!r})\n")
-
-
-def provide_torch(venv: Venv, gpu: bool) -> None:
-    kind = "gpu" if gpu else "cpu"
-    if output_of(venv.python, "-c", FIND_TORCH, kind):
-        return
-    if installed := output_of(sys.executable, "-c", FIND_TORCH, kind):
-        venv.borrow(installed)
-        if output_of(venv.python, "-c", FIND_TORCH, kind):
-            print(f"reusing the torch in {installed}", flush=True)
-            return
-    print(f"installing {GPU_TORCH + ' for CUDA 12.8' if gpu else CPU_TORCH + ' for the CPU'}", flush=True)
-    force = "--force-reinstall"  # A cut install can leave torch listed but broken.
-    if gpu:
-        done = venv.pip(force, GPU_TORCH, "--index-url", f"{TORCH_INDEX}/cu128")
-    else:
-        # On Linux, PyPI's build brings gigabytes of CUDA. Try the user's own sources before torch's index.
-        wanted = CPU_TORCH + "+cpu" * (sys.platform == "linux")
-        done = venv.pip(force, wanted, quiet=True) or venv.pip(force, wanted, "--extra-index-url", f"{TORCH_INDEX}/cpu")
-    if not done:
-        raise UserError("could not install torch; pip's message is above. Check the network and the free space.")
-
-
-def provide_project(venv: Venv, extra: str) -> None:
-    print(f"installing what is missing into {venv.folder}", flush=True)
-    if not venv.pip("--editable", f"{ROOT}[{extra}]" if extra else str(ROOT)):
-        raise UserError("could not install the libraries; pip's message is above. Mend that and run this again.")
-    for name in LIBRARIES:
-        if not (venv.imports(name) or (venv.pip("--force-reinstall", name) and venv.imports(name))):
-            raise UserError(f"{name} is installed but does not import. Delete {venv.folder} and run this again.")
-
-
-def provide_flash_attention(venv: Venv, env: Mapping[str, str]) -> None:
-    """Without it a Hopper run is slower, and nobody should pay for that unless they chose to."""
-    modules = ("torch", "flash_attn_interface")
-    if env.get("ATTENTION", "auto") not in ("auto", "fa3") or venv.imports(*modules):
-        return
-    print("installing FlashAttention 3", flush=True)
-    if not (venv.pip(FA3_WHEEL) and venv.imports(*modules)) and not env.get("ATTENTION"):
-        raise UserError(
-            "FlashAttention 3 did not install or does not import; its wheel needs a torch for CUDA 12.8. "
-            "To run without it, more slowly, set ATTENTION=auto."
-        )
 
 
 def check_compiler(env: Mapping[str, str]) -> None:
@@ -123,27 +57,129 @@ def check_compiler(env: Mapping[str, str]) -> None:
         raise UserError("torch.compile needs a C compiler and Python.h. Run: apt-get install gcc python3-dev")
 
 
-def provide(venv: Venv, env: Mapping[str, str], extra: str = "") -> None:
-    if gpus := gpu_capabilities(env):
+def examine(python: Path, gpu: bool, env: Mapping[str, str]) -> Interpreter:
+    report = output_of(python, "-B", "-m", "golf.needs", "gpu" if gpu else "cpu", env=env)
+    if not report:  # There is no such interpreter, or an import killed it.
+        return Interpreter(python, ["torch"])
+    return Interpreter(python, **json.loads(report.splitlines()[-1]))
+
+
+def best_interpreter(venv: Venv, gpu: bool, wants_fa3: bool, env: Mapping[str, str]) -> Interpreter:
+    """The first that lacks nothing, or nothing but FlashAttention 3, or else the user's own."""
+    own = Path(sys.executable)
+    order = [own, venv.python] if env.get("PYTHON") else [venv.python, own]
+    examined = {}
+    for python in dict.fromkeys(order):
+        found = examined[python] = examine(python, gpu, env)
+        if not found.missing and (found.has_fa3 or not wants_fa3):
+            return found
+    return next((found for found in examined.values() if not found.missing), examined[own])
+
+
+def install_libraries(venv: Venv, lacking: Interpreter, gpu: bool, env: Mapping[str, str]) -> Interpreter:
+    fit_torch = "torch 2.9.1 or later" + " for CUDA" * gpu
+    names = " and ".join(fit_torch if name == "torch" else name for name in lacking.missing)
+    lack = f"this run needs {names}, which {lacking.python} cannot import"
+    if not writable(venv.folder):
+        by_hand = pip_command("--upgrade", *lacking.missing, python=lacking.python)
+        raise UserError(f"{lack}, and {venv.folder} cannot be written. Run: {by_hand}")
+    say(lack)
+    fill(venv, gpu, env)
+    filled = examine(venv.python, gpu, env)
+    if filled.missing:  # An edited script may import what pyproject.toml does not list.
+        by_hand = pip_command("--force-reinstall", *filled.missing, python=venv.python)
+        raise UserError(f"{venv.python} still cannot import {' and '.join(filled.missing)}. Run: {by_hand}")
+    return filled
+
+
+def fa3_wheel(cuda: str | None, machine: str = platform.machine()) -> str | None:
+    """The wheel for a torch of this CUDA version, if one is known.
+
+    A wheel links to the runtime of its major version, so it also serves that version's later releases.
+    """
+    version = tuple(map(int, (cuda or "0.0").split(".")[:2]))
+    fitting = [built for built in FA3_CUDA if built[0] == version[0] and built <= version]
+    if not fitting or machine not in FA3_FILES:
+        return None
+    major, minor = max(fitting)
+    return f"{TORCH_INDEX}/cu{major}{minor}/{FA3_FILES[machine]}"
+
+
+def answers(url: str) -> bool:
+    """Whether there is a server to talk to. What it says is for pip to judge, which has its own certificates."""
+    try:
+        urllib.request.urlopen(urllib.request.Request(url, method="HEAD"), timeout=QUICK_SECONDS).close()
+    except urllib.error.HTTPError:
+        return True
+    except (OSError, HTTPException) as error:
+        return isinstance(getattr(error, "reason", None), ssl.SSLError)
+    return True
+
+
+def wheel_for(found: Interpreter) -> str:
+    wheel = fa3_wheel(found.cuda)
+    if not wheel:
+        raise UserError(f"no wheel of it is known for a torch with CUDA {found.cuda}; build it from its source.")
+    return wheel
+
+
+def install_fa3(venv: Venv, found: Interpreter, env: Mapping[str, str]) -> None:
+    """Nothing is written unless the wheel is within reach."""
+    wheel = wheel_for(found)
+    replace = ("--force-reinstall", "--no-deps")  # The wheels for all CUDA versions have one version number.
+    by_hand = f"`{pip_command(*replace, wheel, python=found.python)}` installs it."
+    if not writable(venv.folder):
+        raise UserError(f"{venv.folder} cannot be written. {by_hand}")
+    if index_is_off(env):
+        raise UserError(f"PIP_NO_INDEX is set. {by_hand}")
+    if not answers(wheel):
+        raise UserError(f"its wheel's server does not answer. {by_hand}")
+    fill(venv, True, env)
+    wheel = wheel_for(examine(venv.python, True, env))  # An earlier .venv may have a torch of its own.
+    say("installing FlashAttention 3")
+    with venv.locked():
+        if not (venv.imports(*FA3_MODULES) or venv.pip(*replace, *BRIEFLY, wheel)):
+            raise UserError("its wheel did not install; pip's message above has the cause.")
+    if not venv.imports(*FA3_MODULES):
+        raise UserError(f"{wheel} does not import beside this torch.")
+
+
+def add_fa3(venv: Venv, found: Interpreter, env: Mapping[str, str]) -> Path:
+    """Without it a Hopper run is slower, and nobody should pay for that unless they chose to."""
+    try:
+        install_fa3(venv, found, env)
+    except UserError as error:
+        absent = f"FlashAttention 3 is missing: {error}"
+        if not env.get("ATTENTION"):
+            raise UserError(f"{absent} To run without it, more slowly, set ATTENTION=auto.") from None
+        say(absent)
+        return found.python
+    return venv.python
+
+
+def provide(venv: Venv, env: Mapping[str, str], extra: str = "") -> Path:
+    """The interpreter to use."""
+    gpus = gpu_capabilities(env)
+    gpu = bool(gpus)
+    if gpu:
         check_compiler(env)
-    wanted = hashlib.sha256((ROOT / "pyproject.toml").read_bytes() + f"{ROOT}{bool(gpus)}".encode()).hexdigest()
-    stamp = venv.folder / f"ready{'-' + extra if extra else ''}"  # Written last, so a cut install has none.
-    if not (stamp.exists() and stamp.read_text() == wanted and venv.imports("torch", *LIBRARIES)):
-        venv.create()
-        provide_torch(venv, bool(gpus))
-        provide_project(venv, extra)
-        stamp.write_text(wanted)
-    if "9.0" in gpus:
-        provide_flash_attention(venv, env)
+    wants_fa3 = "9.0" in gpus and env.get("ATTENTION", "auto") in ("auto", "fa3")
+    if extra:
+        fill(venv, gpu, env, extra)
+        found = examine(venv.python, gpu, env) if wants_fa3 else Interpreter(venv.python, [])
+    else:
+        found = best_interpreter(venv, gpu, wants_fa3, env)
+        if found.missing:
+            found = install_libraries(venv, found, gpu, env)
+    return add_fa3(venv, found, env) if wants_fa3 and not found.has_fa3 else found.python
 
 
 def main() -> int:
-    venv = Venv(ROOT / ".venv")
+    extra = sys.argv[1] if sys.argv[1:] else ""
     try:
-        venv.folder.mkdir(exist_ok=True)
-        with (venv.folder / "lock").open("w") as lock:
-            fcntl.lockf(lock, fcntl.LOCK_EX)  # Several machines may share the checkout.
-            provide(venv, os.environ, *sys.argv[1:2])
+        python = provide(Venv(ROOT / ".venv"), os.environ, extra)
+        if not extra:
+            os.execv(python, [str(python), "-B", "-m", "golf.launch"])
     except (UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2

@@ -3,23 +3,19 @@
 import hashlib
 import os
 import sys
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from pathlib import Path
 
 import torch
 
 import train_gpt as gpt
-from golf import cli
-from golf.environment import ROOT, gpu_capabilities
+from golf import launch_data
+from golf.data.hosted import DEFAULT_TRAIN_SHARDS
+from golf.environment import gpu_capabilities
 from golf.errors import UserError
-from golf.python_docs import write_python_docs
+from golf.places import ROOT, data_folder, spare_folder, writable
 
-HOSTED = {f"fineweb10B_sp{size}": f"sp{size}" for size in (1024, 4096, 8192)} | {gpt.CASEOPS: "caseops"}
-
-
-def golf(*words: object) -> None:
-    if cli.main([str(word) for word in words]):
-        raise UserError(f"`golf {' '.join(map(str, words))}` failed; the cause is above.")
+SCRIPT = ROOT / "train_gpt.py"
 
 
 def count_gpus(env: Mapping[str, str]) -> int:
@@ -32,39 +28,68 @@ def count_gpus(env: Mapping[str, str]) -> int:
     return gpus
 
 
+def with_defaults(given: Mapping[str, str], gpus: int) -> dict[str, str]:
+    """The user's variables, and those that this machine calls for. The user's own always win."""
+    env = dict(given)
+    if not (gpus or env.get("RECIPE") or env.get("START_FROM")):  # A saved model names its own recipe.
+        env["RECIPE"] = "cpu"
+    if not env.get("OUT_DIR") and not writable(Path(gpt.Config.out_dir)):
+        env["OUT_DIR"] = str(spare_folder(env) / gpt.Config.out_dir)
+    return env
+
+
+def read_settings(env: Mapping[str, str]) -> gpt.Config:
+    source = env.get("START_FROM", "").strip()
+    return gpt.Config.from_env(env, gpt.read_model(Path(source))["config"] if source else None)
+
+
+def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
+    """What this job imports besides torch and numpy."""
+    gpus = count_gpus(given)
+    env = with_defaults(given, gpus)
+    cfg = read_settings(env)
+    only_scores = cfg.start_from and gpt.is_artifact(Path(cfg.start_from))
+    if cfg.export == "trellis" and not only_scores:
+        yield from ("constriction", "numba")
+    if whole_number(env, "PACK", 0):
+        yield "python_minifier"
+    yield from launch_data.modules_needed(cfg, launch_data.locate(cfg, data_folder(env)), gpus)
+
+
+def adjust_shards(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path) -> Path:
+    """A new run gets the shards that a hosted set still lacks, and a resumed one those that it began with."""
+    run = Path(cfg.out_dir, cfg.run_id)
+    if cfg.resume and whole_number(env, "NNODES", 1) > 1:
+        return folder  # Only node 0 knows whether the run has begun, and all nodes must choose alike.
+    if cfg.resume and (run / "run.json").exists():
+        return launch_data.as_at_start(cfg, folder, run)
+    if gpus or env.get("TRAIN_SHARDS"):
+        launch_data.top_up(folder, whole_number(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))
+    return folder
+
+
 def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
     """The folder of the data that the variables ask for, fetched or built if it is not there."""
     cfg = gpt.Config.from_env(env)
-    folder = gpt.find_data(cfg)
+    folder = launch_data.locate(cfg, data_dir)
     if cfg.data_path:
         return folder
-    if cfg.recipe == "window" and folder.name == gpt.SP1024:
-        print(f"not using the Scylla data (data/datasets/{gpt.SCYLLA}): training on sp1024")
-    if any(folder.glob("fineweb_train_*.bin")) and not (folder / "INCOMPLETE").exists():
-        return folder
-    folder = data_dir / "datasets" / folder.name
-    if folder.name == "python_docs":
-        write_python_docs(text := data_dir / "raw/python_docs.jsonl")
-        golf("data", "build", text, "--out", folder, "--vocab-size", 1024, "--val-docs", 20)
-    elif folder.name not in HOSTED:
-        raise UserError(f"your variables ask for the Scylla data, which is not at {folder}. docs/data.md builds it.")
-    elif not gpus:
-        raise UserError(f"there is no data at {folder}. Run `golf data fetch {HOSTED[folder.name]}`, or set DATA_PATH.")
-    else:
-        shards = ["--train-shards", env["TRAIN_SHARDS"]] if env.get("TRAIN_SHARDS") else []
-        golf("data", "fetch", HOSTED[folder.name], "--data-dir", data_dir, *shards)
+    launch_data.mention_scylla(cfg, folder, data_dir)
+    if not launch_data.is_ready(folder):
+        launch_data.make(folder, data_dir, gpus, env.get("TRAIN_SHARDS"))
+    elif folder.name in launch_data.HOSTED:
+        return adjust_shards(cfg, env, gpus, folder)
     return folder
 
 
 def provide_script(env: Mapping[str, str]) -> Path:
-    script = ROOT / "train_gpt.py"
     if not whole_number(env, "PACK", 0):
-        return script
+        return SCRIPT
     # Named by content, so that packing an edited script cannot replace one that another run is using.
-    name = hashlib.sha256(script.read_bytes()).hexdigest()[:12]
-    packed = Path(env.get("OUT_DIR") or gpt.Config.out_dir, ".packed", name, script.name)
+    name = hashlib.sha256(SCRIPT.read_bytes()).hexdigest()[:12]
+    packed = Path(env.get("OUT_DIR") or gpt.Config.out_dir, ".packed", name, SCRIPT.name)
     if not packed.exists():
-        golf("pack", script, "--out", packed)
+        launch_data.golf("pack", SCRIPT, "--out", packed)
     return packed
 
 
@@ -89,14 +114,18 @@ def launcher(env: Mapping[str, str], gpus: int) -> list[str]:
     return [*torchrun, f"--nnodes={nodes}", f"--node_rank={env['NODE_RANK']}", *meeting]
 
 
-def plan(given: Mapping[str, str], gpus: int, data_dir: Path = ROOT / "data") -> tuple[list[str], dict[str, str]]:
-    """The command and its variables. The user's own always win."""
-    env, command = dict(given), launcher(given, gpus)
-    if not env.get("START_FROM"):  # A saved model names its own recipe.
-        if not gpus and not env.get("RECIPE"):
-            print("no GPU found: running the small `cpu` recipe")
-            env["RECIPE"] = "cpu"
+def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and its variables."""
+    command = launcher(given, gpus)
+    env = with_defaults(given, gpus)
+    if env.get("RECIPE") != given.get("RECIPE"):
+        print("no GPU found: running the small `cpu` recipe")
+    if env.get("OUT_DIR") != given.get("OUT_DIR"):
+        print(f"this folder is read-only: using OUT_DIR={env['OUT_DIR']}")
+    if not env.get("START_FROM"):
         env["DATA_PATH"] = str(provide_data(env, gpus, data_dir))
+    elif data_dir != ROOT / "data":  # The script would not look there.
+        env["DATA_PATH"] = str(launch_data.locate(read_settings(env), data_dir))
     script = provide_script(env)
     if len(command) > 1:  # Bad input should be one line, not one under torchrun's report of failed workers.
         gpt.prepare(env, gpt.Log(silent=True), script.read_bytes())
@@ -105,10 +134,12 @@ def plan(given: Mapping[str, str], gpus: int, data_dir: Path = ROOT / "data") ->
 
 def main() -> int:
     try:
-        command, env = plan(os.environ, count_gpus(os.environ))
+        command, env = plan(os.environ, count_gpus(os.environ), data_folder(os.environ))
     except (UserError, gpt.UserError, OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
+    except KeyboardInterrupt:
+        return 130
     sys.stdout.flush()
     os.execve(command[0], command, env)  # Signals must reach the trainer itself.
 

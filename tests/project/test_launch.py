@@ -1,13 +1,14 @@
 """What run.sh chooses to run, and on which data."""
 
 import shutil
+import subprocess
 import sys
 
 import pytest
-from support import tiny_env
+from support import tiny_env, train
 
 import train_gpt as gpt
-from golf import launch
+from golf import launch, launch_data, places
 from golf.errors import UserError
 
 
@@ -21,7 +22,7 @@ def data_dir(tmp_path, monkeypatch):
 
 @pytest.fixture
 def commands(monkeypatch):
-    monkeypatch.setattr(launch, "golf", lambda *words: calls.append(" ".join(map(str, words))))
+    monkeypatch.setattr(launch_data, "golf", lambda *words: calls.append(" ".join(map(str, words))))
     calls = []
     return calls
 
@@ -38,15 +39,16 @@ def commands(monkeypatch):
 def test_a_gpu_run_with_no_data_fetches_its_recipes(data_dir, commands, env, variant):
     _, chosen = launch.plan(env | {"TRAIN_SHARDS": "2"}, 1, data_dir)
     assert commands == [f"data fetch {variant} --data-dir {data_dir} --train-shards 2"]
-    assert launch.HOSTED[chosen["DATA_PATH"].rsplit("/")[-1]] == variant
+    assert launch_data.HOSTED[chosen["DATA_PATH"].rsplit("/")[-1]] == variant
 
 
 def test_scylla_is_used_if_present_and_never_replaced_when_asked_for(data_dir, dataset, commands, capsys):
     for asking in ({"VOCAB_SIZE": "998"}, {"TOKENIZER_PATH": "candidate.vocab"}, {"TOKENIZER_META_PATH": "m.npz"}):
-        with pytest.raises(UserError, match="ask for the Scylla data"):
+        with pytest.raises(UserError, match=f"ask for the Scylla data.*golf data fetch scylla --data-dir {data_dir}"):
             launch.plan(asking, 1, data_dir)
     shutil.copytree(dataset, data_dir / "datasets" / gpt.SP1024)
-    assert launch.plan({}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SP1024) and "Scylla" in capsys.readouterr().out
+    assert launch.plan({"TRAIN_SHARDS": "3"}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SP1024)
+    assert "golf data fetch scylla" in capsys.readouterr().out
     shutil.copytree(dataset, data_dir / "datasets" / gpt.SCYLLA)
     assert launch.plan({}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SCYLLA) and commands == []
 
@@ -75,3 +77,45 @@ def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_toy_run(monkeypatch):
     monkeypatch.setattr(launch, "gpu_capabilities", lambda _: ["9.0"])
     with pytest.raises(UserError, match="cannot use"):
         launch.count_gpus({})
+
+
+def test_data_outside_the_scripts_view_is_found_for_a_run_and_for_a_saved_model(data_dir, dataset, tmp_path):
+    spare = tmp_path / "spare/data"
+    for name in (gpt.SP1024, gpt.SCYLLA):
+        shutil.copytree(dataset, spare / "datasets" / name)
+    assert launch.plan({}, 1, spare)[1]["DATA_PATH"] == str(spare / "datasets" / gpt.SCYLLA)
+    shutil.copy(launch.SCRIPT, gpt.__file__)
+    train(dataset, "logs")
+    for shard in spare.rglob("fineweb_train_*.bin"):  # Scoring does without them.
+        shard.unlink()
+    scoring = launch.plan({"START_FROM": "logs/run/model.bin"}, 1, spare)[1]
+    assert scoring["DATA_PATH"] == str(spare / "datasets" / gpt.SCYLLA)
+
+
+@pytest.mark.parametrize(
+    ("env", "gpus", "libraries"),
+    [
+        ({}, 0, {"sentencepiece", "tqdm"}),
+        ({}, 8, {"sentencepiece", "tqdm", "huggingface_hub"}),
+        ({"VOCAB_SIZE": "998"}, 8, set()),
+        ({"DATA_PATH": "mine"}, 8, {"sentencepiece"}),
+        ({"DATA_PATH": "mine", "TOKENIZER_PATH": "a.vocab"}, 8, set()),
+        ({"DATA_PATH": "mine", "PACK": "1"}, 0, {"sentencepiece", "python_minifier"}),
+        ({"DATA_PATH": "mine", "RECIPE": "frontier"}, 8, {"sentencepiece", "constriction", "numba"}),
+        ({"DATA_PATH": "mine", "RECIPE": "frontier", "EXPORT": "int6"}, 8, {"sentencepiece"}),
+    ],
+)
+def test_the_settings_decide_which_libraries_are_needed(data_dir, dataset, monkeypatch, env, gpus, libraries):
+    monkeypatch.setattr(launch, "count_gpus", lambda _: gpus)
+    monkeypatch.setattr(launch, "data_folder", lambda _: data_dir)
+    shutil.copytree(dataset, "mine")
+    assert {module for module in launch.modules_needed(env) if not module.startswith("golf.")} == libraries
+
+
+@pytest.mark.parametrize("place", ["the checkout", "elsewhere"])
+def test_a_printed_golf_command_works_with_nothing_installed(tmp_path, monkeypatch, place):
+    subprocess.run([sys.executable, "-m", "venv", "--without-pip", tmp_path / "bare env"], check=True)
+    monkeypatch.setattr(sys, "executable", str(tmp_path / "bare env/bin/python"))
+    monkeypatch.chdir(places.ROOT if place == "the checkout" else tmp_path)
+    done = subprocess.run(places.golf_command("--help"), shell=True, env={}, capture_output=True, text=True)
+    assert done.stdout.startswith("usage: golf COMMAND")

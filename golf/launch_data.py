@@ -1,6 +1,7 @@
 """The data for a run that run.sh starts: found, built, fetched or topped up."""
 
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import train_gpt as gpt
@@ -104,18 +105,17 @@ def top_up(folder: Path, train_shards: int) -> None:
         print(f"going on with {len(find_shards(folder, 'train'))} of {train_shards} training shards: {error}")
 
 
-def first_shards(folder: Path, count: int, tokenizer: Path, parent: Path) -> Path:
+def _first_shards(data: gpt.Dataset, count: int, parent: Path) -> Path:
     """The set as it was when it had `count` training shards, made of links in a folder of the same name."""
-    view = parent / folder.name
+    view = parent / data.folder.name
     view.mkdir(parents=True, exist_ok=True)
-    shards = [*find_shards(folder, "val", "val_bytes"), *find_shards(folder, "train")[:count]]
-    for path in (*shards, tokenizer):
+    shards = set(data.lengths) - set(data.train[count:])
+    for path in (*shards, data.tokenizer_path):
         (view / path.name).unlink(missing_ok=True)
         (view / path.name).symlink_to(path.absolute())
-    if manifest := read_state(folder / MANIFEST, DATASET_FORMAT):
-        names = {path.name for path in shards}
-        manifest["shards"] = {name: shard for name, shard in manifest["shards"].items() if name in names}
-        write_json(view / MANIFEST, DATASET_FORMAT, manifest)
+    if data.manifest:
+        listed = {path.name: data.manifest["shards"][path.name] for path in shards}
+        write_json(view / MANIFEST, DATASET_FORMAT, data.manifest | {"shards": listed})
     return view
 
 
@@ -127,5 +127,5 @@ def as_at_start(cfg: gpt.Config, folder: Path, run: Path) -> Path:
     if began_with.get("name") != folder.name or count >= len(find_shards(folder, "train")):
         return folder
     print(f"resuming on the {count} training shards that {run.name} began with")
-    tokenizer = gpt.find_tokenizer(cfg, folder, read_state(folder / MANIFEST, DATASET_FORMAT))
-    return first_shards(folder, count, tokenizer, run / ".data")
+    data = gpt.Dataset(replace(cfg, data_path=str(folder)), gpt.Log(silent=True))
+    return _first_shards(data, count, run / ".data")

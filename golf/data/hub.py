@@ -12,7 +12,7 @@ from typing import NamedTuple, TypeVar
 import huggingface_hub
 from huggingface_hub.errors import OfflineModeIsEnabled
 from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers
+from huggingface_hub.utils import build_hf_headers, get_session
 
 from golf.data.console import note
 from golf.data.manifest import hash_file
@@ -77,7 +77,14 @@ def _url(repo: str, path: str, revision: str = "main") -> str:
 
 def check_reachable(repo: str, path: str) -> None:
     """One short try, so that a machine with no network loses seconds at most."""
-    _retry(repo, lambda: huggingface_hub.get_hf_file_metadata(_url(repo, path), timeout=QUICK_SECONDS), patient=False)
+
+    def ask() -> None:
+        # Not get_hf_file_metadata, which in some releases retries by itself for 23 seconds.
+        response = get_session().head(_url(repo, path), headers=build_hf_headers(), timeout=QUICK_SECONDS)
+        if response.status_code >= 400:
+            response.raise_for_status()
+
+    _retry(repo, ask, patient=False)
 
 
 def look_up(repo: str, path: str, revision: str = "main") -> Remote:

@@ -69,21 +69,29 @@ def _earlier_build(out: Path) -> Json:
         "document_marker": False,
         "drop_repetitive": False,
     }
-    if ours.items() <= manifest.get("recipe", {}).items():
+    recipe = manifest.get("recipe") or {}
+    if ours.items() <= recipe.items() and isinstance(recipe.get("train_shards", ""), int | None):
         return manifest
     being_moved_in = (out / WORK_FOLDER / MANIFEST).exists()
     if ((out / MANIFEST).exists() or find_shards(out)) and not being_moved_in:
-        raise UserError(f"{out} holds data that this command did not build. Move it, or choose another --data-dir.")
+        raise UserError(
+            f"{out} holds data that this command did not build, or a damaged {MANIFEST}. "
+            "Move it, or choose another --data-dir."
+        )
     return {}
 
 
 def _is_sound(out: Path, manifest: Json, rehash: bool) -> bool:
-    sizes = {out / name: HEADER_BYTES + 2 * shard["tokens"] for name, shard in manifest["shards"].items()}
-    if (out / INCOMPLETE).exists() or sizes != {path: path.stat().st_size for path in find_shards(out)}:
+    gpt = script()
+    try:
+        gpt.read_manifest(out, {path: gpt.shard_length(path) for path in find_shards(out)})
+    except gpt.UserError:
+        return False
+    if (out / INCOMPLETE).exists():
         return False
     hashes = {out / manifest["tokenizer"]["file"]: VOCABULARY_SHA256}
     if rehash:
-        hashes |= {out / name: shard["sha256"] for name, shard in manifest["shards"].items()}
+        hashes |= {out / name: shard.get("sha256", "") for name, shard in manifest["shards"].items()}
     return all(path.exists() and hash_file(path) == sha256 for path, sha256 in hashes.items())
 
 

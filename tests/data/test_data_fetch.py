@@ -91,10 +91,10 @@ def test_raw_text(hub, fetch, tmp_path):
 
 @pytest.fixture
 def cut_text(hub, fetch, tmp_path, monkeypatch):
-    """A fetch of the raw text that got half of it before the hub went down. Returns the text."""
+    """A fetch of the raw text that got half of it before the hub refused the rest. Returns the text."""
     monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
     text = hub.files[MAIN, f"datasets/{RAW}"] = random.Random(0).randbytes(2000)
-    hub.faults["GET", RAW] = ["cut", 503, 503, 503]
+    hub.faults["GET", RAW] = ["cut", 403]
     assert fetch(variant="raw") == 2
     assert visible_files(tmp_path / "data/raw").keys() == {"INCOMPLETE"}
     hub.starts.clear()

@@ -59,7 +59,7 @@ def test_one_command_makes_the_set_that_the_default_recipe_opens(hub, fetch, fol
 
 def test_a_cut_download_goes_on_in_the_next_command(hub, fetch, folder, monkeypatch):
     monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 10)
-    hub.faults["GET", RAW] = ["cut", 503, 503, 503]
+    hub.faults["GET", RAW] = ["cut", 403]
     assert fetch() == 2
     assert visible_files(folder) == {}
     assert fetch() == 0
@@ -82,6 +82,15 @@ def test_a_damaged_set_is_built_again_with_no_download(hub, fetch, folder):
         shard.write_bytes(damaged)
         assert fetch(*options) == 0
         assert (visible_files(folder), hub.requests) == (sound, [])
+
+
+def test_a_manifest_with_a_spoilt_count_is_built_again(fetch, folder):
+    assert fetch("--train-shards", 1) == 0
+    sound = manifest_of(folder)
+    spoilt = sound | {"shards": {name: {"tokens": None} for name in sound["shards"]}}
+    (folder / "manifest.json").write_text(json.dumps(spoilt))
+    assert fetch("--train-shards", 1) == 0
+    assert manifest_of(folder) == sound
 
 
 @pytest.fixture

@@ -1157,10 +1157,15 @@ Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
 KERNEL_TOLERANCE = 0.03  # Relative. Rounding to bfloat16 stays under a third of it.
 
 
-def fa3_wheel() -> str:
-    """A wheel for one CUDA version does not load under a torch for another."""
-    cuda = (torch.version.cuda or "12.8").replace(".", "")
-    return f"https://download.pytorch.org/whl/cu{cuda}/flash_attn_3-3.0.0-cp39-abi3-manylinux_2_28_x86_64.whl"
+def fa3_advice() -> str:
+    """A wheel loads only under its own major version of CUDA, and all have one version number."""
+    major, minor = map(int, (torch.version.cuda or "0.0").split(".")[:2])
+    built = [version for version in (126, 128, 129, 130) if 10 * major <= version <= 10 * major + min(minor, 9)]
+    linux = {"x86_64": "2_28_x86_64", "aarch64": "2_34_aarch64"}.get(platform.machine())
+    if not (built and linux):
+        return f"No wheel is known for CUDA {torch.version.cuda} here, so build it from source."
+    wheel = f"https://download.pytorch.org/whl/cu{built[-1]}/flash_attn_3-3.0.0-cp39-abi3-manylinux_{linux}.whl"
+    return f"Run: pip install --force-reinstall --no-deps {wheel}"
 
 
 def document_ids(bounds: Tensor, like: Tensor) -> Tensor:
@@ -1286,7 +1291,7 @@ def choose_backend(job: Job) -> str:
     on_gpu = world.device.type == "cuda"
     job.log(f"attention:{name}" + "".join(f" (not {fault})" for fault in faults if on_gpu))
     if on_gpu and name != "fa3" and torch.cuda.get_device_capability(world.device)[0] == 9:
-        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. Run: pip install {fa3_wheel()}")
+        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. {fa3_advice()}")
     return name
 
 

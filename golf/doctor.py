@@ -61,7 +61,7 @@ def check_attention(job: gpt.Job) -> Iterator[Finding]:
     for name in gpt.BACKENDS:
         fault = gpt.probe_backend(name, cfg, device)
         if fault and hopper and name == "fa3":
-            yield Finding("attention fa3", FAULT, f"{fault}. Run: pip install {gpt.fa3_wheel()}")
+            yield Finding("attention fa3", FAULT, f"{fault}. {gpt.fa3_advice()}")
         else:
             yield Finding(f"attention {name}", "absent" if fault else OK, fault or "matches the reference")
 

@@ -26,7 +26,14 @@ def test_every_command_is_in_the_manual_and_every_page_in_the_readme():
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in PAGES[0].read_text()] == []
 
 
-def test_what_must_be_said_twice_agrees():
-    assert gpt.FA3_WHEEL == environment.FA3_WHEEL
+@pytest.mark.parametrize("machine", ["x86_64", "aarch64", "ppc64le"])
+@pytest.mark.parametrize("cuda", [None, "11.8", "12.4", "12.6", "12.8", "12.10", "13.0", "13.2", "14.0"])
+def test_the_script_and_the_installer_name_the_same_wheel(cuda, machine, monkeypatch):
+    monkeypatch.setattr(gpt.torch.version, "cuda", cuda)
+    monkeypatch.setattr(gpt.platform, "machine", lambda: machine)
+    assert gpt.fa3_advice().endswith(environment.fa3_wheel(cuda, machine) or "build it from source.")
+
+
+def test_the_requirements_are_the_projects():
     requirements = [line for line in (ROOT / "requirements.txt").read_text().splitlines() if not line.startswith("#")]
     assert [line for line in requirements if f'"{line}"' not in (ROOT / "pyproject.toml").read_text()] == []

@@ -78,7 +78,7 @@ def test_hopper_without_flash_attention_3_gets_the_install_command(monkeypatch, 
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     job = gpt.Job(tiny_config(ATTENTION="auto"), gpt.World(torch.device("cuda")), gpt.Log())
     assert gpt.choose_backend(job) == "fa2"
-    assert f"pip install https://download.pytorch.org/whl/{folder}/flash_attn_3" in capsys.readouterr().out
+    assert f"--no-deps https://download.pytorch.org/whl/{folder}/flash_attn_3" in capsys.readouterr().out
 
 
 SMALL = {

@@ -70,6 +70,8 @@ def describe_device():
     torch.cuda._lazy_init = returning(None)
     torch.cuda._DeviceGuard = returning(contextlib.nullcontext())
     torch.cuda.get_rng_state = returning(torch.zeros(16, dtype=torch.uint8))
+    torch.cuda.Event.record = torch.cuda.Event.synchronize = returning(None)
+    torch.cuda.Event.elapsed_time = returning(1.0)
     torch.Tensor.pin_memory = lambda tensor: tensor
     torch.utils._triton.has_triton.cache_clear()
     triton.runtime.driver.set_active(SimpleNamespace(get_current_target=returning(TARGET)))

@@ -1154,7 +1154,7 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
 # i - window unless that is 0, and, given `segment_bounds`, only those of its own segment.
 
 Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
-KERNEL_TOLERANCE = 0.03  # Relative. Rounding to bfloat16 stays under a third of it.
+ATTENTION_TOLERANCE = 0.03  # Relative error, in outputs and gradients.
 
 
 def fa3_advice() -> str:
@@ -1271,8 +1271,9 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
         attend = BACKENDS[name]()
         if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
-        for window, marks in itertools.product((0, 3), (None, bounds) if cfg.doc_mask else (None,)):
-            if (error := mismatch(attend, attend_dense, *inputs, window, marks)) > KERNEL_TOLERANCE:
+        segmented = cfg.doc_mask or packs_sequences(replace(cfg, attention=name))
+        for window, marks in itertools.product((0, 3), (None, bounds) if segmented else (None,)):
+            if (error := mismatch(attend, attend_dense, *inputs, window, marks)) > ATTENTION_TOLERANCE:
                 return f"it is {error:.0%} off the reference"
     except Exception as error:
         return first_line(error)
@@ -1326,6 +1327,8 @@ class Norm(torch.autograd.Function):
 
 
 def norm(x: Tensor, gain: float = 1.0) -> Tensor:
+    if x.dtype == torch.float32:  # torch's own also has second derivatives, and torch 2.11 miscompiles ours here.
+        return gain * F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
     return Norm.apply(x, gain)
 
 
@@ -1354,6 +1357,12 @@ class Linear(nn.Module):
     def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
         """`scale` [d_out] multiplies the output. Folded into the weight, it costs no pass over the activations."""
         return F.linear(x, self.cast(x.dtype, scale))
+
+
+def attach_qat(blocks: nn.Module, cfg: Config, qat: Tensor) -> None:
+    for layer in blocks.modules():
+        if isinstance(layer, Linear) and cfg._late_qat:
+            layer.qat = qat
 
 
 def filled(value: float, *shape: int) -> nn.Parameter:
@@ -1390,8 +1399,10 @@ def feed_forward(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tenso
 
 
 class Operations(NamedTuple):
-    """The functions above define the model. A run swaps one for a kernel only if that gives the same results, so
-    they are safe to edit."""
+    """The functions above define the model. A run swaps one for a kernel if the two agree to 1% on random inputs.
+
+    So an edit retires its kernel by itself. For one that is subtler than that, set KERNELS.
+    """
 
     qkv: Callable[..., Tensor] = project_qkv
     heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
@@ -1537,8 +1548,10 @@ def rotary_table(cfg: Config) -> Tensor:
 
 
 def last_positions(x: Tensor, count: int) -> Tensor:
-    """Of x [B, T, ...]; 0 keeps all. A slice would need a graph of its own for the length at which it takes all."""
-    return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)] if count else x
+    """Of x [B, T, ...]; 0 keeps all. Compiled, a slice would need another graph for the length that it takes whole."""
+    if count and torch.compiler.is_compiling():
+        return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)]
+    return x[:, -count:]
 
 
 class GPT(nn.Module):
@@ -1646,7 +1659,11 @@ class SoftcapLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-        log_totals = in_pieces(lambda piece: softcap(piece, cap).logsumexp(1), logits)
+        def log_total(piece: Tensor) -> Tensor:
+            z = softcap(piece, cap)
+            return z.exp().sum(1).log() if 0 < cap < 70 else z.logsumexp(1)  # No overflow, so no pass for the maximum.
+
+        log_totals = in_pieces(log_total, logits)
         ctx.save_for_backward(logits, targets, log_totals)
         ctx.cap = cap
         return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
@@ -1677,6 +1694,8 @@ def token_losses(model: GPT, batch: Batch, looped: bool = True, lookback: int = 
 # Each stands in for one of the model's `Operations`, to save passes over the activations. A Triton kernel has three
 # parts: its body, an operator that launches it and that the compiler leaves alone, and an autograd function.
 
+KERNEL_TOLERANCE = 0.01  # Relative error, in outputs and gradients. Rounding to bfloat16 gives up to 0.005.
+FUSE_PRODUCTS = {"enable_fp_fusion": True}  # Triton 3.9 warns unless a launch says so.
 tl: Any  # triton.language, once it is needed. Triton looks a kernel's names up among the globals.
 
 
@@ -1773,7 +1792,7 @@ def launch_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tens
     grid, constants = head_launch(q, k.size(2))
     rows, length = qkv.shape[:2]
     tensors = qkv.contiguous(), q_gain, *rotation, q, k, v, *outputs
-    heads_kernel()[grid](*tensors, rows * length, length, rotation.size(-1), bool(grads), **constants)
+    heads_kernel()[grid](*tensors, rows * length, length, rotation.size(-1), bool(grads), **constants, **FUSE_PRODUCTS)
     return outputs
 
 
@@ -1840,7 +1859,7 @@ def launch_xsa(y: Tensor, v: Tensor, gate: Tensor, grad: Tensor | None) -> list[
     v = v.flatten(2).flatten(0, 1)  # Often a slice of qkv, which needs no copy.
     inputs = y.contiguous(), v, gate.contiguous()
     others = [y, *outputs, y, y] if grad is None else [grad.contiguous(), *outputs]
-    xsa_kernel()[grid](*inputs, *others, len(v), v.stride(0), grad is not None, **constants)
+    xsa_kernel()[grid](*inputs, *others, len(v), v.stride(0), grad is not None, **constants, **FUSE_PRODUCTS)
     return outputs
 
 
@@ -1897,7 +1916,7 @@ def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[T
     tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
     tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
     grid = (math.ceil(a.size(0) / m) * math.ceil(b.size(0) / n),)
-    mlp_kernel()[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH)
+    mlp_kernel()[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH, **FUSE_PRODUCTS)
     return outputs
 
 
@@ -1925,16 +1944,19 @@ def fused_mlp(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tensor) 
 KERNELS: dict[str, Callable[..., Any]] = {"qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp}
 
 
-def sample_arguments(name: str, cfg: Config, device: torch.device, rows: int, length: int) -> tuple[Any, ...]:
-    """What a block with random weights would pass to this operation."""
+def sample_arguments(
+    name: str, cfg: Config, device: torch.device, rows: int, length: int, spread: float = 1
+) -> tuple[Any, ...]:
+    """What a block with random weights would pass to this operation in training, with activations of this spread."""
     generator = torch.Generator(device).manual_seed(0)
     block = Block(cfg, 0, attend_chunked).to(device)
     for weight in weights_of(block).values():
         weight.normal_(0, cfg.model_dim**-0.5, generator=generator)
+    attach_qat(block, cfg, torch.tensor([1.0, INT6_LEVELS], device=device))
 
     def noise(*shape: int) -> Tensor:
-        dtype = getattr(torch, cfg.compute_dtype)
-        return torch.randn(rows, length, *shape, generator=generator, device=device, dtype=dtype, requires_grad=True)
+        values = spread * torch.randn(rows, length, *shape, generator=generator, device=device)
+        return values.to(getattr(torch, cfg.compute_dtype)).requires_grad_()
 
     attn, mlp, heads, groups, width = block.attn, block.mlp, cfg.num_heads, cfg.num_kv_heads, cfg._head_dim
     calls = {
@@ -1950,9 +1972,11 @@ def probe_kernel(name: str, cfg: Config, device: torch.device) -> str:
     """Why a kernel cannot stand in for its plain form here, or "" if it can."""
     if name != "qkv" and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         return "it needs a GPU"
+    # An odd shape reaches a kernel's edges. Late positions and large values show more edits of the plain form.
+    samples = (3, min(67, cfg.train_seq_len), 1), (1, max(*cfg._share_lengths, cfg.eval_seq_len), 8)
     try:
-        arguments = sample_arguments(name, cfg, device, 3, min(67, cfg.train_seq_len))  # Odd, to reach the edges.
-        error = mismatch(KERNELS[name], getattr(PLAIN, name), *arguments)
+        kernel, plain = KERNELS[name], getattr(PLAIN, name)
+        error = max(mismatch(kernel, plain, *sample_arguments(name, cfg, device, *sample)) for sample in samples)
     except Exception as failure:
         return first_line(failure)
     return f"it is {error:.0%} off the plain form" if error > KERNEL_TOLERANCE else ""
@@ -1978,7 +2002,8 @@ def kernel_times(job: Job, name: str) -> list[float]:
     tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
     shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
     sizes = cfg.model_dim, cfg.num_heads, cfg.num_kv_heads, cfg._mlp_dim, cfg.rope_dims, cfg.compute_dtype
-    key = digest([name, shape, sizes, torch.cuda.get_device_name(device), str(torch.__version__)])
+    machine = torch.cuda.get_device_name(device), str(torch.__version__)
+    key = digest([name, shape, sizes, machine, Path(__file__).read_bytes()])
     path = Path(compile_cache(), f"golf_kernel_{key[:16]}_{job.world.rank}.json")
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
@@ -2054,6 +2079,13 @@ def orthogonalise(x: Tensor, cfg: Config) -> Tensor:
     return (x.mT if tall else x).contiguous()
 
 
+def muon_update(part: Tensor, velocity: Tensor, clip: Tensor, momentum: Tensor, cfg: Config) -> None:
+    """Turn the gradients in `part` into their updates, in place, with Nesterov momentum."""
+    gradient = part.float() * clip
+    velocity.mul_(momentum).add_(gradient)
+    part.copy_(orthogonalise(gradient + momentum * velocity, cfg))
+
+
 class Bank:
     """Muon for the matrices of one shape. They are stacked, and each rank orthogonalises its slice of the stack."""
 
@@ -2065,17 +2097,11 @@ class Bank:
         self.stack = self.part.new_zeros(each * job.world.size, *first.shape)  # The padding stays zero.
 
     def reduce(self) -> Wait:
-        self.stack[: len(self.weights)] = torch.stack(gradients(self.weights))
+        torch._foreach_copy_(self.stack[: len(self.weights)].unbind(), gradients(self.weights))
         return self.world.scatter_sum(self.part, self.stack)
 
-    def decay(self, lr: float, momentum: float) -> None:
-        torch._foreach_mul_(self.weights, 1 - lr * self.cfg.muon_wd)
-        self.momentum.mul_(momentum)
-
-    def share_update(self, clip: Tensor, momentum: float) -> Wait:
-        gradient = self.part.float() * clip
-        ahead = gradient.add(self.momentum.add_(gradient), alpha=momentum)
-        self.part.copy_(compiled(orthogonalise, self.cfg.compile)(ahead, self.cfg))
+    def share_update(self, clip: Tensor, momentum: Tensor) -> Wait:
+        compiled(muon_update, self.cfg.compile)(self.part, self.momentum, clip, momentum, self.cfg)
         return self.world.gather(self.stack, self.part)
 
     def apply(self, lr: float) -> None:
@@ -2139,14 +2165,15 @@ class Optimizer:
         lr = lr_scale * self.cfg.matrix_lr
         flat = flat_gradient(self.replicated).to(self.banks[0].part.dtype)
         waits = [self.world.sum(flat), *(bank.reduce() for bank in self.banks)]
-        for bank in self.banks:  # Work that needs no gradient hides the traffic.
-            bank.decay(lr, momentum)
+        matrices = [weight for bank in self.banks for weight in bank.weights]
+        torch._foreach_mul_(matrices, 1 - lr * self.cfg.muon_wd)  # Work that needs no gradient hides the traffic.
         for wait in waits:
             wait()
         flat = flat.float()
         length = self._gradient_norm(flat)
         clip = clip_factor(length, self.cfg.grad_clip_norm)
-        waits = [bank.share_update(clip, momentum) for bank in self.banks]  # One travels while the next is computed.
+        carried = clip.new_full((), momentum)  # A tensor, since each new number would be a new graph.
+        waits = [bank.share_update(clip, carried) for bank in self.banks]  # One travels while the next is computed.
         set_gradients(self.replicated, flat * clip)
         for group, (rate, _) in zip(self.adam.param_groups, self.rates.values()):
             group["lr"] = lr_scale * rate
@@ -2157,7 +2184,8 @@ class Optimizer:
         return length
 
     def _gradient_norm(self, flat: Tensor) -> Tensor:
-        sharded = torch.stack([bank.part.float().square().sum() for bank in self.banks]).sum()
+        lengths = torch._foreach_norm([bank.part for bank in self.banks], 2, torch.float32)
+        sharded = torch.stack(lengths).square().sum()
         self.world.sum(sharded)()
         return (sharded + flat.square().sum()).sqrt()
 
@@ -3116,9 +3144,7 @@ class Trainer:
         self.job, self.model = job, model
         self.microbatches = plan_microbatches(job.cfg, job.world.rank, job.world.size)
         self.qat = torch.zeros(2, device=job.world.device)
-        for layer in model.blocks.modules():
-            if isinstance(layer, Linear) and job.cfg._late_qat:
-                layer.qat = self.qat
+        attach_qat(model.blocks, job.cfg, self.qat)
         self.reset()
 
     def reset(self) -> None:
@@ -3297,6 +3323,11 @@ class Pace:
                 job.log.warn(f"rank {rank} is slow: {ms:.0f} ms a step, where the same work takes {fastest:.0f} ms.")
 
 
+class GridSearch(NamedTuple):
+    run: Callable[[], float]  # Gives the coarseness that late QAT is to train on.
+    seconds: float  # That it took in the rehearsal.
+
+
 class QueuedStep(NamedTuple):
     """A step that the device may still be working on."""
 
@@ -3330,7 +3361,7 @@ class Loop:
         blocks, cursor = self.loader.take(cursor, self.job.cfg.train_batch_tokens // self.loader.block)
         return self.trainer.batches(blocks), cursor
 
-    def run(self, validate: Callable[[], float], find_grid: Callable[[], float]) -> str:
+    def run(self, validate: Callable[[], float], grid_search: GridSearch) -> str:
         """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
         cfg, trainer = self.job.cfg, self.trainer
         while trainer.step < cfg.iterations:
@@ -3338,8 +3369,10 @@ class Loop:
                 return "wallclock_cap"
             plan = plan_step(cfg, trainer.step, self._expected_seconds(np.median))
             if plan.qat and trainer.qat_grid is None:
-                self._start_qat(find_grid)
-                continue  # That took time.
+                if not out_of_time(cfg, self._expected_seconds(max), [grid_search.seconds]):
+                    self._start_qat(grid_search.run)
+                    continue  # That took time.
+                plan = plan._replace(qat=False)  # Too late to find a grid, and on any other QAT is no use.
             self._step(plan)
             validates = cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations
             self._settle(self.job.world.lead)
@@ -3701,9 +3734,8 @@ def fit_machine(job: Job) -> Job:
     job = replace(job, cfg=cfg)
     if cfg.compile:
         configure_compiler()
-    job = replace(job, cfg=replace(cfg, attention=choose_backend(job)))
-    if cfg.compile:
         plan_graphs(job)
+    job = replace(job, cfg=replace(cfg, attention=choose_backend(job)))
     kernels = choose_kernels(job)
     return replace(job, cfg=replace(job.cfg, kernels=",".join(kernels) or "none", fused_mlp="mlp" in kernels))
 
@@ -3724,6 +3756,7 @@ class Pipeline:
         self.scorer = build_model(job, data.tokenizer.bos_id)
         self.machine, self.microbatch_seconds = describe_machine(job.world, code), 0.0
         self.paths = {name: folder / name for name in ("weights.pt", "model.bin")}
+        self.grid_seconds = 0.0
         self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
 
     @functools.cached_property
@@ -3794,6 +3827,17 @@ class Pipeline:
         set_weights(weights_of(self.scorer), weights)
         return evaluate(self.job, self.scorer, self.data, mode)
 
+    def find_grid(self, weights: Weights) -> float:
+        return fitting_grid(self.job, weights, self.description, self.budget)
+
+    def time_grid_search(self) -> None:
+        """It will run on the clock, which must have room for it."""
+        cfg, world = self.job.cfg, self.job.world
+        if cfg._late_qat and cfg.max_wallclock_seconds:
+            start = world.now()
+            self.find_grid(weights_of(self.scorer))
+            self.grid_seconds = float(world.gather_numbers(world.now() - start).max())
+
     def training_job(self) -> Job:
         """The job with only as much of the clock reserved as the rehearsal showed calibration to need."""
         job = self.job
@@ -3809,6 +3853,7 @@ class Pipeline:
         state = world.on_leader(checkpoints.load_newest)
         self.loader.take(tuple(state["position"][2:]) if state else (0, 0), 1)  # A bad shard shows before the compile.
         self.rehearse(export=True)
+        self.time_grid_search()
         job = self.training_job()
         trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id))
         set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
@@ -3827,9 +3872,6 @@ class Pipeline:
         trainer, expected_steps = self.start_trainer(checkpoints)
         warn_of_repeats(job, self.data, expected_steps or 0)
 
-        def find_grid() -> float:
-            return fitting_grid(job, trainer.averages.result(), self.description, self.budget)
-
         def validate() -> float:
             with job.log.timed("validation"):
                 score = self.score(trainer.averages.result(), "plain")
@@ -3838,7 +3880,7 @@ class Pipeline:
 
         graphs, self.interrupts.unsaved = graphs_compiled(), True
         loop = Loop(trainer, self.loader, checkpoints, self.interrupts)
-        reason = loop.run(validate, find_grid)
+        reason = loop.run(validate, GridSearch(lambda: self.find_grid(trainer.averages.result()), self.grid_seconds))
         checkpoints.finish()
         loop.pace.report()
         where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"

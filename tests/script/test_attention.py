@@ -125,6 +125,15 @@ def test_flash_attention_survives_tracing_with_document_bounds(kernels, name):
     assert gpt.probe_backend(name, tiny_config(COMPILE=1, COMPUTE_DTYPE="bfloat16", DOC_MASK=1), CPU) == ""
 
 
+def test_packed_rows_need_a_back_end_that_keeps_their_bounds(kernels, monkeypatch):
+    broken = stand_ins.flash_attention_3()
+    broken.flash_attn_varlen_func = lambda q, *_, **__: 1 / 0
+    monkeypatch.setitem(sys.modules, "flash_attn_interface", broken)
+    cfg = tiny_config(ATTENTION="auto", COMPUTE_DTYPE="bfloat16")
+    assert gpt.choose_backend(local_job(cfg)) == "fa2"
+    assert gpt.choose_backend(local_job(dataclasses.replace(cfg, mix_layout="ranks"))) == "fa3"
+
+
 def test_lora_needs_one_graph_for_all_lengths_and_numbers_of_documents(kernels, traced):
     cfg = tiny_config(**LOOPED, ATTENTION="fa3", COMPILE=1, TTT_BATCH_SIZE=4)
     job, model = local_job(cfg), gpt.GPT(cfg, 1, gpt.BACKENDS["fa3"]())

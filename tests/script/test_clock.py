@@ -4,7 +4,8 @@ import json
 import re
 
 import pytest
-from support import FRONTIER, tiny_env, train
+import torch
+from support import FRONTIER, tiny_config, tiny_env, train
 
 import train_gpt as gpt
 
@@ -83,6 +84,19 @@ def test_training_gets_the_reserve_that_calibration_does_not_need(dataset, tmp_p
     result = train(dataset, tmp_path, **ENDLESS | clock)
     assert result["loop_seconds"] >= 17 and result["train_seconds"] <= 20 and result["final_lr_scale"] < 0.1
     assert "calibration: batches:9/9 on_clock:900ms" in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(("threshold", "starts"), [(0.5, True), (0.15, False)])
+def test_late_qat_starts_only_if_the_search_for_its_grid_fits(
+    dataset, tmp_path, model_time, lead, monkeypatch, capsys, threshold, starts
+):
+    model_time(lambda _: 0.1)
+    model, tokens = gpt.GPT(tiny_config()), torch.zeros(1, 1, dtype=torch.int64)
+    monkeypatch.setattr(gpt, "fitting_grid", lambda *_: [model(tokens) for _ in range(15)] and 0.0)  # 1.5 s.
+    result = train(dataset, tmp_path, **ENDLESS, MAX_WALLCLOCK_SECONDS=10, LATE_QAT_THRESHOLD=threshold)
+    log = capsys.readouterr().out
+    assert result["train_seconds"] <= 10 and "calibration: batches:3/3" in log
+    assert ("qat_grid: coarseness:0.0000 on_clock:1500ms" in log) == ("late_qat:start" in log) == starts
 
 
 def test_calibration_loads_only_what_it_has_time_for(dataset, tmp_path, model_time, monkeypatch):

@@ -10,7 +10,8 @@ import sys
 
 import pytest
 import torch
-from support import FRONTIER, local_job, process_env, random_model, tiny_config
+import torch.nn.functional as F
+from support import FRONTIER, process_env, random_model, tiny_config
 
 import train_gpt as gpt
 
@@ -45,17 +46,22 @@ def relative_error(got, wanted):
     return ((got - wanted).norm() / wanted.norm()).item()
 
 
-def lora_losses(ops):
-    cfg = tiny_config(**ONE_OF_EACH, TTT_LORA_LR=0.002)
-    model = random_model(cfg)
+def adapter_gradient(ops):
+    cfg, tokens = tiny_config(**ONE_OF_EACH), torch.arange(48).view(2, 24)
+    model, generator = random_model(cfg), torch.Generator().manual_seed(0)
     model.ops = ops
-    return gpt.target_losses(local_job(cfg), model, gpt.random_tokens(cfg, 1, 40, 1), "lora")
+    adapted = gpt.with_adapters(model, cfg, documents=2)
+    weights = [weight for weight in adapted.parameters() if weight.requires_grad]
+    for weight in weights:
+        weight.detach().normal_(0, 0.03, generator=generator)
+    gpt.token_losses(adapted, gpt.Batch(tokens, tokens, None)).sum().backward()
+    return gpt.flat_gradient(weights)
 
 
 def print_interpreted_errors():
     cfg, kernels = tiny_config(**ONE_OF_EACH), gpt.Operations(**gpt.KERNELS)
     traced = relative_error(model_gradient(cfg, CPU, kernels, "aot_eager"), model_gradient(cfg, CPU, gpt.PLAIN))
-    adapted = relative_error(lora_losses(kernels), lora_losses(gpt.PLAIN))
+    adapted = relative_error(adapter_gradient(kernels), adapter_gradient(gpt.PLAIN))
     print(json.dumps(kernel_errors(CPU) | {"traced model": traced, "adapted model": adapted}))
 
 
@@ -78,7 +84,7 @@ def assemble(kernel, types, constants, options, folder):
     signature = {name: "constexpr" if name in constants else types.get(name, "*bf16") for name in kernel.arg_names}
     aligned = [i for i, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name == "v_stride"]
     source = triton.compiler.ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned})
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options | gpt.FUSE_PRODUCTS)
     (folder / "k.ptx").write_text(compiled.asm["ptx"])
     ptxas = get_ptxas(*[90][: len(inspect.signature(get_ptxas).parameters)])  # Newer versions choose one by GPU.
     command = [ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
@@ -165,9 +171,20 @@ def test_the_faster_form_wins_and_is_timed_once_for_each_shape(trial, capsys):
     assert trial(KERNELS="none") == trial(COMPILE=0) == ([], 0)
 
 
-def test_an_edited_plain_form_retires_its_kernel_even_after_that_has_won(trial, monkeypatch, capsys):
+@pytest.mark.parametrize(
+    "activation",
+    [
+        lambda z, up: z.relu(),
+        lambda z, up: F.leaky_relu(z, 0.48),
+        lambda z, up: F.leaky_relu(z, 0.5).clamp(max=7),
+        lambda z, up: F.leaky_relu(z, 0.5) * (1 + (torch.arange(z.size(1)) > 40))[:, None],
+        lambda z, up: F.leaky_relu(z if up.qat is None else z.sign(), 0.5),
+    ],
+    ids=["another", "a near slope", "large values", "late positions", "under qat"],
+)
+def test_an_edited_plain_form_retires_its_kernel_even_after_that_has_won(trial, monkeypatch, capsys, activation):
     assert "mlp" in trial()[0]
-    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, slope, scale: down(up(x).relu().square(), scale))
+    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, slope, scale: down(activation(up(x), up).square(), scale))
     monkeypatch.setattr(gpt, "PLAIN", edited)
     assert "mlp" not in trial()[0]
     assert re.search(r"WARNING: passing over the mlp kernel.*% off the plain form", capsys.readouterr().out)

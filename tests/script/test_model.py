@@ -63,7 +63,7 @@ def test_packed_rows_give_the_gradient_of_one_sequence_a_row(settings, ranks):
 @pytest.mark.parametrize("gain", [1.0, 0.3])
 def test_the_norm_and_its_gradient_match_torch(gain):
     x, direction = torch.randn(2, 5, 7, requires_grad=True), torch.randn(2, 5, 7)
-    got, wanted = gpt.norm(x, gain), gain * F.rms_norm(x, [7], eps=1e-7)
+    got, wanted = gpt.Norm.apply(x, gain), gain * F.rms_norm(x, [7], eps=1e-7)
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(out, x, direction) for out in (got, wanted)))
 
@@ -89,7 +89,28 @@ def test_each_switch_changes_the_loss_of_the_same_weights(switch):
     assert (gpt.token_losses(base, batch) - gpt.token_losses(other, batch)).abs().max() > 1e-3
 
 
-@pytest.mark.parametrize("cap", [0, 3, 30])
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_tracing_keeps_every_gradient(traced, dtype):
+    cfg = tiny_config(**EVERYTHING | {"NUM_LOOPS": 0}, COMPUTE_DTYPE=dtype)
+    tokens, gradients = some_tokens(), []
+    for compile_ in (False, True):
+        model = random_model(cfg)
+        gpt.compiled(gpt.token_losses, compile_)(
+            model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 1))
+        ).sum().backward()
+        gradients.append(gpt.flat_gradient(list(model.parameters())))
+    assert (gradients[0] - gradients[1]).norm() < {"float32": 1e-5, "bfloat16": 0.02}[dtype] * gradients[0].norm()
+
+
+def test_a_float32_model_serves_torch_func_and_any_last():
+    model, tokens = random_model(tiny_config()), some_tokens(1, 8)
+    functional = torch.func.grad(lambda weights: torch.func.functional_call(model, weights, tokens).square().sum())
+    wanted = torch.autograd.grad(model(tokens).square().sum(), model.skip_weights)[0]
+    torch.testing.assert_close(functional(gpt.weights_of(model))["skip_weights"], wanted)
+    torch.testing.assert_close(model(tokens, last=12), model(tokens))
+
+
+@pytest.mark.parametrize("cap", [0, 3, 30, 100])
 def test_the_loss_and_its_gradient_match_torch(cap):
     torch.manual_seed(0)
     logits, targets = (5 * torch.randn(3, 400, 500)).requires_grad_(), torch.randint(-1, 500, (3, 400))

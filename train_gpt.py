@@ -2,31 +2,37 @@
 
     torchrun --standalone --nproc_per_node=8 train_gpt.py      # the challenge's setting
     RECIPE=frontier SEED=42 python train_gpt.py                # every knob is an environment variable
+    python train_gpt.py --help                                 # lists them
 
-Pipeline: check the input, rehearse, train, average, export, reload from disk, score, verdict.
-
-Contents (a section uses only those above it)
+To compete, read these five sections and stop:
     Config       the knobs and the recipes
-    Runtime      ranks and collectives, the log, files that survive a crash
-    Data         shards, bytes per target, the loader, the batch plan
-    Attention    one contract over four back ends
-    Model        the forward pass and the loss
-    Kernels      faster forms of the model's operations, and the choice among them
+    Model        what each weight is for, the forward pass and the loss
     Optimizer    sharded Muon and AdamW
-    Schedule     the shared clock, the plan of a step, weight averaging
+    Schedule     the plan of a step, weight averaging
+    Training     the step and its loop
+
+Then, as needed:
     Evaluation   bits per byte: plain, sliding, stream, test-time training
     Export       curvature, rounding, entropy coding, the artifact
-    Training     the step, checkpoints, warm-up, the loop
-    Main         the pipeline
+    Attention    one contract over four back ends
+    Kernels      faster forms of the model's operations, and the choice among them
+    Data         shards, bytes per target, the loader, a step's microbatches
+    Runtime      ranks and collectives, the log, files that survive a crash
+    Supervision  the clock, reports of steps, checkpoints
+    Settings     reading and checking the variables
+    Rehearsal    all that is proved and measured before the clock starts
+    Main         train, export, reload, score
 
 Shapes: B rows of a batch, T positions, D model width, H query heads, G key/value heads, E head width, V vocabulary.
 """
 
 from __future__ import annotations
 
+import abc
 import copy
 import difflib
 import fcntl
+import fnmatch
 import functools
 import hashlib
 import importlib
@@ -36,6 +42,8 @@ import json
 import math
 import os
 import platform
+import re
+import shlex
 import shutil
 import signal
 import struct
@@ -50,7 +58,7 @@ from contextlib import contextmanager, suppress
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import numpy as np
 import torch
@@ -67,21 +75,14 @@ Json = dict[str, Any]
 Weights = dict[str, Tensor]
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
-# Each knob is declared once, with its default (the `window` recipe's), its range and its scope. The upper-cased
-# field name is the variable. A size, count or threshold of 0, or an empty list of layers, turns its feature off.
+# Each knob is declared once, with its scope, its base value and its range. The upper-cased name is its variable.
+# Base values leave every optional part off, and a recipe adds to them. Give a new knob a base that changes nothing:
+# files that were saved before it existed are read with that. A size, count or threshold of 0, or an empty list of
+# layers, turns its part off.
 
 
-class UserError(Exception):
-    """A fault that the user can mend. The message names the cause and the fix."""
-
-
-def need(condition: object, message: str) -> None:
-    if not condition:
-        raise UserError(message)
-
-
-def knob(scope: str, default: Any, low: float = 0, high: float = 2**62, choices: Sequence[str] = ()) -> Any:
-    return field(default=default, metadata={"scope": scope, "low": low, "high": high, "choices": choices})
+def knob(scope: str, base: Any, low: float = -(2**62), high: float = 2**62, choices: Sequence[str] = ()) -> Any:
+    return field(default=base, metadata={"scope": scope, "base": base, "low": low, "high": high, "choices": choices})
 
 
 model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
@@ -89,14 +90,18 @@ maths_knob = functools.partial(knob, "maths")  # Changes the result, so a resume
 local_knob = functools.partial(knob, "local")  # Suits the run to a machine; changes rounding at most.
 
 # fmt: off
-BARE: Json = {  # Turns off what only `window` has.
-    "train_seq_len_long": 0, "num_gpus_long": 0, "window_attn_layers": (), "ve_enabled": False,
-    "bigram_vocab_size": 0, "smear_enabled": False, "swa_enabled": False, "late_qat_threshold": 0.0,
-    "iterations": 20000,
+MODERN: Json = {  # What the leaderboard's later entries share.
+    "negative_slope": 0.5, "ln_scale": True, "rope_dims": 16, "xsa_last_n": 11, "muon_wd": 0.04, "adam_wd": 0.04,
+    "grad_clip_norm": 0.3, "ema_decay": 0.997,
+}
+WINDOW: Json = MODERN | {
+    "train_seq_len_long": 6144, "num_gpus_long": 3, "window_attn_layers": (2, 4, 6, 8, 10), "ve_enabled": True,
+    "bigram_vocab_size": 2816, "smear_enabled": True, "swa_enabled": True, "late_qat_threshold": 0.15,
+    "iterations": 9000,
 }
 RECIPES: dict[str, Json] = {
-    "window": {},
-    "frontier": BARE | {
+    "window": WINDOW,
+    "frontier": MODERN | {
         "mlp_mult": 4.0, "qk_gain_init": 5.0, "doc_mask": True, "num_loops": 2, "parallel_start_layer": 8,
         "skip_gates_enabled": True, "smear_gate_enabled": True, "sparse_attn_gate_enabled": True,
         "warmdown_frac": 0.85, "min_lr": 0.1, "ema_decay": 0.9965, "matrix_lr": 0.028, "muon_wd": 0.095,
@@ -104,14 +109,13 @@ RECIPES: dict[str, Json] = {
         "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
         "gptq_reserve_ms": 4000, "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
     },
-    "baseline": BARE | {
-        "num_layers": 9, "mlp_mult": 2.0, "negative_slope": 0.0, "rope_dims": 0, "xsa_last_n": 0, "ln_scale": False,
-        "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200, "matrix_lr": 0.04,
-        "scalar_lr": 0.04, "tied_embed_lr": 0.05, "muon_momentum": 0.95, "muon_momentum_warmup_start": 0.85,
-        "muon_momentum_warmup_steps": 500, "muon_wd": 0.0, "adam_wd": 0.0, "grad_clip_norm": 0.0, "ema_decay": 0.0,
-        "eval_mode": "plain", "eval_seq_len": 1024,
+    "baseline": {
+        "num_layers": 9, "mlp_mult": 2.0, "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200,
+        "matrix_lr": 0.04, "scalar_lr": 0.04, "tied_embed_lr": 0.05, "muon_momentum": 0.95,
+        "muon_momentum_warmup_start": 0.85, "muon_momentum_warmup_steps": 500, "eval_mode": "plain",
+        "eval_seq_len": 1024,
     },
-    "cpu": {
+    "cpu": WINDOW | {
         "num_layers": 4, "model_dim": 128, "num_heads": 2, "num_kv_heads": 1, "ve_layers": (2, 3), "ve_dim": 32,
         "bigram_dim": 32, "window_attn_layers": (1, 3), "window_attn_size": 64, "train_batch_tokens": 2048,
         "train_seq_len": 128, "train_seq_len_long": 256, "max_wallclock_seconds": 60.0, "warmup_steps": 1,
@@ -123,124 +127,133 @@ RECIPES: dict[str, Json] = {
 # fmt: on
 
 
+def window_by_default(cls: Any) -> Any:
+    """Make a bare Config() the default recipe, as a run with no variables is."""
+    for name, value in (WINDOW | {"embed_wd": WINDOW["adam_wd"]}).items():
+        getattr(cls, name).default = value
+    return cls
+
+
 @dataclass(frozen=True)
+@window_by_default
 class Config:
     # Run
     recipe: str = maths_knob("window", choices=tuple(RECIPES))  # The set of defaults that other variables override.
-    seed: int = maths_knob(1337)  # Decides the initial weights and the order of the data.
+    seed: int = maths_knob(1337, low=0)  # Decides the initial weights and the order of the data.
     run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
     out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
     start_from: str = maths_knob("")  # A weights.pt to export and score, or a model.bin to score.
-    train_log_every: int = local_knob(500)  # Steps between loss lines.
-    val_loss_every: int = local_knob(4000)  # Steps between plain evaluations of the averaged weights, off the clock.
-    target_val_bpb: float = maths_knob(0.0)  # End training once such an evaluation reaches this score.
+    train_log_every: int = local_knob(500, low=0)  # Steps between loss lines.
+    val_loss_every: int = local_knob(4000, low=0)  # Steps between plain scores of the averages, off the clock.
+    target_val_bpb: float = maths_knob(0.0, low=0)  # End training once such an evaluation reaches this score.
 
     # Data
     data_path: str = local_knob("")  # The folder of shards; by default the recipe's, under data/datasets.
     tokenizer_path: str = local_knob("")  # A SentencePiece .model or TokenMonster .vocab; by default the data set's.
     tokenizer_meta_path: str = local_knob("")  # A .meta.npz byte table: checked against the tokenizer, never used.
-    vocab_size: int = model_knob(0, high=2**16)  # By default the tokenizer's; any other value is refused.
+    vocab_size: int = model_knob(0, low=0, high=2**16)  # By default the tokenizer's; any other value is refused.
     fuse_case_tokens: bool = model_knob(True)  # On CaseOps data, read a space and a case marker as one token.
     shuffle_shards: int = maths_knob(4, low=1)  # Shards held in memory and shuffled together.
 
     # Batch
     train_batch_tokens: int = maths_knob(786432, low=1)  # Tokens in a step, on any number of processes.
     train_seq_len: int = maths_knob(2048, low=2)  # Sequence length in the ordinary shares.
-    train_seq_len_long: int = maths_knob(6144)  # Sequence length in the long shares.
+    train_seq_len_long: int = maths_knob(0, low=0)  # Sequence length in the long shares.
     virtual_gpus: int = maths_knob(8, low=1)  # Equal shares that a step is cut into.
-    num_gpus_long: int = maths_knob(3)  # How many of the shares, the last ones, are long.
+    num_gpus_long: int = maths_knob(0, low=0)  # How many of the shares, the last ones, are long.
 
     # Model
     num_layers: int = model_knob(11, low=1, high=256)  # Blocks.
     model_dim: int = model_knob(512, low=2, high=2**16)  # Width of the residual stream.
     num_heads: int = model_knob(8, low=1)  # Query heads.
     num_kv_heads: int = model_knob(4, low=1)  # Key and value heads.
-    mlp_mult: float = model_knob(3.0, high=64)  # Width of the MLP over MODEL_DIM.
-    negative_slope: float = model_knob(0.5, high=1)  # Of the leaky ReLU that the MLP squares.
+    mlp_mult: float = model_knob(3.0, low=0, high=64)  # Width of the MLP over MODEL_DIM.
+    mlp_activation: str = model_knob("leaky_relu", choices=("leaky_relu", "silu"))  # What the MLP squares.
+    negative_slope: float = model_knob(0.0, low=0, high=1)  # Of the leaky ReLU.
     tie_embeddings: bool = model_knob(True)  # Use the token table as the output layer.
-    logit_softcap: float = model_knob(30.0)  # Logits pass through cap * tanh(z / cap).
-    ln_scale: bool = model_knob(True)  # Scale the normalised inputs of block l by 1 / sqrt(l + 1).
-    rope_dims: int = model_knob(16)  # Rotate only this many dims of a head; 0 rotates all.
+    logit_softcap: float = model_knob(30.0, low=0)  # Logits pass through cap * tanh(z / cap).
+    ln_scale: bool = model_knob(False)  # Scale the normalised inputs of block l by 1 / sqrt(l + 1).
+    rope_dims: int = model_knob(0, low=0)  # Rotate only this many dims of a head; 0 rotates all.
     rope_base: float = model_knob(10000.0, low=1)  # The rotary base, the same at every length.
-    window_attn_layers: tuple[int, ...] = model_knob((2, 4, 6, 8, 10))  # Layers, from 0, with a window.
-    window_attn_size: int = model_knob(512)  # Query i of such a layer sees keys i - size to i.
+    window_attn_layers: tuple[int, ...] = model_knob(())  # Layers, from 0, with a window.
+    window_attn_size: int = model_knob(512, low=0)  # Query i of such a layer sees keys i - size to i.
     doc_mask: bool = model_knob(False)  # Attention, smear and bigram stop at the start of each document.
-    xsa_last_n: int = model_knob(11)  # In the last n layers, remove a position's own value from what it attends to.
-    ve_enabled: bool = model_knob(True)  # Add an embedding of the token to the attention values.
+    xsa_last_n: int = model_knob(0, low=0)  # In the last n layers, take a position's own value from its output.
+    ve_enabled: bool = model_knob(False)  # Add an embedding of the token to the attention values.
     ve_layers: tuple[int, ...] = model_knob((9, 10))  # Layers that get it.
-    ve_dim: int = model_knob(128, high=2**16)  # Width of its table.
-    bigram_vocab_size: int = model_knob(2816, high=2**26)  # Rows of the table of hashed token pairs.
-    bigram_dim: int = model_knob(112, high=2**16)  # Width of that table.
-    smear_enabled: bool = model_knob(True)  # Blend each input with the one before, by channel.
+    ve_dim: int = model_knob(128, low=0, high=2**16)  # Width of its table.
+    bigram_vocab_size: int = model_knob(0, low=0, high=2**26)  # Rows of the table of hashed token pairs.
+    bigram_dim: int = model_knob(112, low=0, high=2**16)  # Width of that table.
+    smear_enabled: bool = model_knob(False)  # Blend each input with the one before, by channel.
     smear_gate_enabled: bool = model_knob(False)  # Add the embedding before, gated by the token.
     sparse_attn_gate_enabled: bool = model_knob(False)  # Gate the output of each attention head.
-    sparse_attn_gate_scale: float = model_knob(0.5)  # Scale inside that gate's sigmoid.
+    sparse_attn_gate_scale: float = model_knob(0.5, low=0)  # Scale inside that gate's sigmoid.
     gate_window: int = model_knob(12, low=1)  # Channels that those two gates read.
     skip_gates_enabled: bool = model_knob(False)  # Gate the U-Net skips instead of adding them.
-    num_loops: int = model_knob(0, high=64)  # Extra passes through the looped layers.
-    loop_start: int = model_knob(3)  # First looped layer.
-    loop_end: int = model_knob(5)  # Last looped layer.
-    enable_looping_at: float = maths_knob(0.35, high=1)  # Progress at which training starts to loop.
-    parallel_start_layer: int = model_knob(0)  # From this layer on, attention and MLP each have a residual lane.
-    qk_gain_init: float = maths_knob(1.5)  # First value of each head's query gain.
-    tied_embed_init_std: float = maths_knob(0.005)  # Spread of the tied table at the start.
+    num_loops: int = model_knob(0, low=0, high=64)  # Extra passes through the looped layers.
+    loop_start: int = model_knob(3, low=0)  # First looped layer.
+    loop_end: int = model_knob(5, low=0)  # Last looped layer.
+    enable_looping_at: float = maths_knob(0.35, low=0, high=1)  # Progress at which training starts to loop.
+    parallel_start_layer: int = model_knob(0, low=0)  # From this layer on, attention and MLP each have a lane.
+    qk_gain_init: float = maths_knob(1.5, low=0)  # First value of each head's query gain.
+    tied_embed_init_std: float = maths_knob(0.005, low=0)  # Spread of the tied table at the start.
 
     # Optimiser
-    matrix_lr: float = maths_knob(0.025)  # Muon's rate, for the block matrices.
-    muon_wd: float = maths_knob(0.04)  # Their weight decay.
-    muon_momentum: float = maths_knob(0.99, high=1)  # Muon's final momentum.
-    muon_momentum_warmup_start: float = maths_knob(0.92, high=1)  # Its first momentum.
-    muon_momentum_warmup_steps: int = maths_knob(1500)  # Steps from the one to the other.
-    muon_backend_steps: int = maths_knob(5)  # Newton-Schulz iterations.
+    matrix_lr: float = maths_knob(0.025, low=0)  # Muon's rate, for the block matrices.
+    muon_wd: float = maths_knob(0.0, low=0)  # Their weight decay.
+    muon_momentum: float = maths_knob(0.99, low=0, high=1)  # Muon's final momentum.
+    muon_momentum_warmup_start: float = maths_knob(0.92, low=0, high=1)  # Its first momentum.
+    muon_momentum_warmup_steps: int = maths_knob(1500, low=0)  # Steps from the one to the other.
+    muon_backend_steps: int = maths_knob(5, low=0)  # Newton-Schulz iterations.
     muon_row_normalize: bool = maths_knob(False)  # Give each row of an update unit length before them.
     muon_polar_express: bool = maths_knob(False)  # Use the Polar Express coefficients in them.
-    tied_embed_lr: float = maths_knob(0.035)  # AdamW's rate for the tables, when tied.
-    embed_lr: float = maths_knob(0.6)  # The same, when untied.
-    head_lr: float = maths_knob(0.008)  # Its rate for an untied output layer.
-    scalar_lr: float = maths_knob(0.025)  # Its rate for all else.
-    adam_wd: float = maths_knob(0.04)  # Its weight decay.
-    embed_wd: float = maths_knob(0.04)  # Its weight decay for the tables; follows ADAM_WD unless the recipe sets it.
-    beta1: float = maths_knob(0.9, high=0.999999)  # Decay of its first moment.
-    beta2: float = maths_knob(0.95, high=0.999999)  # Decay of its second moment.
+    tied_embed_lr: float = maths_knob(0.035, low=0)  # AdamW's rate for the tables, when tied.
+    embed_lr: float = maths_knob(0.6, low=0)  # The same, when untied.
+    head_lr: float = maths_knob(0.008, low=0)  # Its rate for an untied output layer.
+    scalar_lr: float = maths_knob(0.025, low=0)  # Its rate for all else.
+    adam_wd: float = maths_knob(0.0, low=0)  # Its weight decay.
+    embed_wd: float = maths_knob(0.0, low=0)  # Its decay for the tables; follows ADAM_WD unless the recipe sets it.
+    beta1: float = maths_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
+    beta2: float = maths_knob(0.95, low=0, high=0.999999)  # Decay of its second moment.
     adam_eps: float = maths_knob(1e-8, low=1e-30)  # Floor of its denominator.
-    grad_clip_norm: float = maths_knob(0.3)  # Limit on the norm of the whole averaged gradient.
+    grad_clip_norm: float = maths_knob(0.0, low=0)  # Limit on the norm of the whole averaged gradient.
 
     # Schedule
-    max_wallclock_seconds: float = maths_knob(600.0)  # Limit on training plus calibration.
-    iterations: int = maths_knob(9000)  # Limit on steps.
-    warmup_steps: int = local_knob(20)  # Throwaway steps per graph before the clock; at least 1 when compiling.
-    warmdown_iters: int = maths_knob(3500)  # The rate falls to 0 over this many last steps, or their time.
-    warmdown_frac: float = maths_knob(0.0, high=1)  # Or over this share of the run; WARMDOWN_ITERS alone unsets it.
-    min_lr: float = maths_knob(0.0, high=1)  # Floor of the rate's multiplier.
-    ema_decay: float = maths_knob(0.997, high=0.999999)  # Of the moving average of the weights.
-    swa_enabled: bool = maths_knob(True)  # Also average snapshots taken once the multiplier is under 0.2.
-    swa_every: int = maths_knob(50)  # Steps between snapshots.
-    late_qat_threshold: float = maths_knob(0.15, high=1)  # Multiplier under which blocks train on int6's grid.
+    max_wallclock_seconds: float = maths_knob(600.0, low=0)  # Limit on training plus calibration.
+    iterations: int = maths_knob(20000, low=0)  # Limit on steps.
+    warmup_steps: int = local_knob(20, low=0)  # Throwaway steps per graph; at least 2 when compiling.
+    warmdown_iters: int = maths_knob(3500, low=0)  # The rate falls to 0 over so many last steps, or their time.
+    warmdown_frac: float = maths_knob(0.0, low=0, high=1)  # Or this share of the run; WARMDOWN_ITERS unsets it.
+    min_lr: float = maths_knob(0.0, low=0, high=1)  # Floor of the rate's multiplier.
+    ema_decay: float = maths_knob(0.0, low=0, high=0.999999)  # Of the moving average of the weights.
+    swa_enabled: bool = maths_knob(False)  # Also average snapshots taken once the multiplier is under 0.2.
+    swa_every: int = maths_knob(50, low=0)  # Steps between snapshots.
+    late_qat_threshold: float = maths_knob(0.0, low=0, high=1)  # Multiplier under which QAT starts (int6 only).
 
     # Export
     export: str = maths_knob("int6", choices=("int6", "trellis"))  # How weights become bytes.
     artifact_bytes: int = maths_knob(16_000_000, low=1)  # Cap on the running script plus model.bin.
     use_gptq: bool = maths_knob(True)  # Round with curvature from training data; 0 reads none.
-    gptq_reserve_ms: int = maths_knob(9000)  # The most of the clock that is kept for reading it.
-    gptq_calibration_batches: int = maths_knob(96)  # Microbatches to read, each a sequence or about 1,024 tokens.
+    gptq_reserve_ms: int = maths_knob(9000, low=0)  # The most of the clock that is kept for reading it.
+    gptq_calibration_batches: int = maths_knob(96, low=0)  # To read, each a sequence or about 1,024 tokens.
 
     # Evaluation
     eval_mode: str = maths_knob("sliding", choices=("plain", "sliding", "stream"))  # How targets get their context.
     eval_seq_len: int = maths_knob(6144, low=2)  # Most keys that a layer sees.
     eval_stride: int = maths_knob(128, low=1)  # Distance between sliding windows.
-    max_eval_seconds: float = maths_knob(600.0)  # Limit on the final evaluation; adaptation stops in time for it.
+    max_eval_seconds: float = maths_knob(600.0, low=0)  # Limit on the final evaluation; adapting stops in time.
     ttt_enabled: bool = maths_knob(False)  # Learn from validation targets after they are scored.
     ttt_mode: str = maths_knob("sgd", choices=("sgd", "lora"))  # All weights along the stream, or adapters by document.
-    ttt_lr: float = maths_knob(0.005)  # sgd: first rate; it falls along a cosine.
-    ttt_momentum: float = maths_knob(0.9, high=1)  # sgd: momentum.
-    ttt_epochs: int = maths_knob(3)  # sgd: steps on each chunk.
+    ttt_lr: float = maths_knob(0.005, low=0)  # sgd: first rate; it falls along a cosine.
+    ttt_momentum: float = maths_knob(0.9, low=0, high=1)  # sgd: momentum.
+    ttt_epochs: int = maths_knob(3, low=0)  # sgd: steps on each chunk.
     ttt_chunk_tokens: int = maths_knob(32768, low=1)  # sgd: targets in a chunk.
-    ttt_lora_lr: float = maths_knob(8e-5)  # lora: AdamW's rate.
+    ttt_lora_lr: float = maths_knob(8e-5, low=0)  # lora: AdamW's rate.
     ttt_lora_rank: int = maths_knob(80, low=1)  # lora: rank of an adapter.
-    ttt_lora_alpha: float = maths_knob(144.0)  # lora: an adapter's gain is this over its rank.
+    ttt_lora_alpha: float = maths_knob(144.0, low=0)  # lora: an adapter's gain is this over its rank.
     ttt_k_lora: bool = maths_knob(False)  # lora: adapt the keys too.
-    ttt_beta2: float = maths_knob(0.99, high=0.999999)  # lora: decay of AdamW's second moment.
-    ttt_weight_decay: float = maths_knob(2.0)  # lora: weight decay.
+    ttt_beta2: float = maths_knob(0.99, low=0, high=0.999999)  # lora: decay of AdamW's second moment.
+    ttt_weight_decay: float = maths_knob(2.0, low=0)  # lora: weight decay.
     ttt_chunk_size: int = maths_knob(48, low=1)  # lora: targets between steps.
     ttt_batch_size: int = local_knob(64, low=1)  # lora: most documents side by side.
 
@@ -249,34 +262,24 @@ class Config:
     compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
     compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
     mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
-    micro_batch_tokens: int = local_knob(0)  # Most tokens in one forward pass; by default what fits the device.
+    micro_batch_tokens: int = local_knob(0, low=0)  # Most tokens in one forward pass; by default what fits.
     recompute: bool = local_knob(False)  # Run each block again in the backward pass, to save memory.
     kernels: str = local_knob("auto")  # `auto` times each on a GPU; or `none`, `all`, or a list such as `heads,mlp`.
     fused_mlp: bool | None = local_knob(None)  # 1 forces the `mlp` kernel on and 0 off, whatever KERNELS says.
 
     # Faults
     resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
-    checkpoint_every_seconds: float = local_knob(0.0)  # By default 300, but 0 under a clock of 600 seconds or less.
-    exit_after_seconds: float = local_knob(0.0)  # Save and leave training this long after the launch.
+    checkpoint_every_seconds: float = local_knob(0.0, low=0)  # By default 300, but 0 under a clock of up to 600 s.
+    exit_after_seconds: float = local_knob(0.0, low=0)  # Save and leave training this long after the launch.
     dist_timeout_seconds: float = local_knob(900.0, low=1)  # Longest wait for a rank, which may be compiling; else 300.
 
     def __post_init__(self) -> None:
-        for spec in fields(self):
-            check_knob(spec, getattr(self, spec.name))
-        check_model(self)
-        check_run(self)
+        check_config(self)
 
     @classmethod
     def from_env(cls, env: Mapping[str, str], stored: Json | None = None) -> Config:
         """Variables override the recipe. A saved model's settings come between the two, and its shape wins."""
-        given = {f.name: parse_knob(f, env[f.name.upper()]) for f in fields(cls) if f.name.upper() in env}
-        given = {name: value for name, value in given.items() if value != ""}
-        stored = {name: tuple(v) if isinstance(v, list) else v for name, v in (stored or {}).items()}
-        shape = {name: stored[name] for name in knob_names("model") if name in stored}
-        values = RECIPES.get((stored | given).get("recipe", cls.recipe), {}) | stored | given | shape
-        if "warmdown_iters" in given and "warmdown_frac" not in given:
-            values["warmdown_frac"] = 0.0
-        return cls(**derived_defaults(values) | values)
+        return cls(**resolve_knobs(env, stored))
 
     @property
     def _head_dim(self) -> int:
@@ -292,13 +295,13 @@ class Config:
 
     @property
     def _share_lengths(self) -> list[int]:
+        """The sequence length in each share of a step."""
         long = self.num_gpus_long if self.train_seq_len_long else 0
         return [self.train_seq_len] * (self.virtual_gpus - long) + [self.train_seq_len_long] * long
 
     @property
     def _late_qat(self) -> bool:
-        """The trellis has no grid to train on: its steps come from the curvature of the finished model."""
-        return self.late_qat_threshold > 0 and self.export == "int6"
+        return self.late_qat_threshold > 0 and CODERS[self.export].has_grid
 
     @property
     def _calibrates(self) -> bool:
@@ -308,845 +311,1965 @@ class Config:
     @property
     def _loop_seconds(self) -> float:
         """The part of the clock that the training loop may use."""
-        return (self.max_wallclock_seconds or math.inf) - self._calibrates * self.gptq_reserve_ms / 1000
+        clock = self.max_wallclock_seconds or math.inf
+        reserve = self.gptq_reserve_ms / 1000 if self._calibrates else 0
+        return clock - reserve
 
 
-def final_mode(cfg: Config) -> str:
-    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+# ---- Model -----------------------------------------------------------------------------------------------------------
+# Every recipe is a setting of this one forward pass. Weights are float32 and are cast where they are used.
+
+FLOAT16, INT6_LEVELS, INT8_LEVELS = 0, 31, 127
+NORM_EPS = 1e-7
 
 
-def knob_names(*scopes: str) -> list[str]:
-    return [spec.name for spec in fields(Config) if spec.metadata["scope"] in scopes]
+class Role(NamedTuple):
+    """How a kind of weight is trained and stored."""
+
+    optimizer: str  # "muon" or "adamw".
+    lr: float
+    weight_decay: float
+    levels: int  # Each side of zero, under EXPORT=int6. The trellis sets its own, for all but FLOAT16.
 
 
-def derived_defaults(values: Json) -> Json:
-    """Defaults that follow the machine or another knob."""
-    gpu = torch.cuda.is_available()
-    native = torch.cuda.is_bf16_supported(including_emulation=False) if gpu else torch.cpu._is_avx512_bf16_supported()
-    short = 0 < values.get("max_wallclock_seconds", Config.max_wallclock_seconds) <= 600
+def roles(cfg: Config) -> dict[str, Role]:
     return {
-        "compile": gpu,
-        "compute_dtype": "bfloat16" if native else "float32",
-        "run_id": f"{values.get('recipe', Config.recipe)}_s{values.get('seed', Config.seed)}",
-        "embed_wd": values.get("adam_wd", Config.adam_wd),
-        "checkpoint_every_seconds": 0.0 if short else 300.0,
-        "dist_timeout_seconds": 900.0 if values.get("compile", gpu) else 300.0,
+        "matrix": Role("muon", cfg.matrix_lr, cfg.muon_wd, INT6_LEVELS),
+        "table": Role("adamw", cfg.tied_embed_lr if cfg.tie_embeddings else cfg.embed_lr, cfg.embed_wd, INT8_LEVELS),
+        "head": Role("adamw", cfg.head_lr, cfg.adam_wd, INT8_LEVELS),
+        "projection": Role("adamw", cfg.scalar_lr, cfg.adam_wd, INT8_LEVELS),
+        "scalar": Role("adamw", cfg.scalar_lr, cfg.adam_wd, FLOAT16),
     }
 
 
-def parse_knob(spec: Field[Any], text: str) -> Any:
-    kind: Any = bool if spec.default is None else type(spec.default)  # None is a switch left to the run.
-    text = text.strip()
-    try:
-        if kind is bool:
-            return {"0": False, "1": True, "false": False, "true": True}[text.lower()]
-        if kind is tuple:
-            return tuple(int(part) for part in text.replace(",", " ").split())
-        return kind(text)
-    except (KeyError, ValueError):
-        forms = {bool: "0 or 1", tuple: "a list such as 2,4,6", int: "a whole number", float: "a number"}
-        raise UserError(f"{spec.name.upper()}={text} must be {forms[kind]}.") from None
+def declare(module: Any, role: str = "", init: str | float | None = None, training_only: bool = False) -> Any:
+    """Say what a module's weights are, where it is made. Any torch module will do, declared or not.
 
+    role: a key of `roles`. By default an embedding is a "table", a linear layer a "matrix", and all else "scalar".
+    init: "orthogonal", "zero" or the spread of a normal. By default the module's own, drawn under SEED.
+    training_only: leave it out of the saved model. Use it only under `if self.training`.
+    """
+    for part in module.modules():
+        part.role = role or getattr(part, "role", "")
+        part.init = getattr(part, "init", None) if init is None else init
+        part.training_only = training_only or getattr(part, "training_only", False)
+    return module
 
-def check_knob(spec: Field[Any], value: Any) -> None:
-    low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
-    setting = f"{spec.name.upper()}={value}"
-    need(not choices or value in choices, f"{setting} must be one of {', '.join(choices)}.")
-    if type(spec.default) in (int, float):
-        need(value >= low, f"{setting} must be at least {low}.")
-        need(value <= high, f"{setting} must be at most {high}.")
 
+def filled(value: float, *shape: int) -> nn.Parameter:
+    return nn.Parameter(torch.full(shape, float(value)))
 
-def check_model(cfg: Config) -> None:
-    need(cfg.model_dim % cfg.num_heads == 0, f"MODEL_DIM={cfg.model_dim} must divide by NUM_HEADS={cfg.num_heads}.")
-    need(cfg.num_heads % cfg.num_kv_heads == 0, f"NUM_HEADS must divide by NUM_KV_HEADS={cfg.num_kv_heads}.")
-    rotated = cfg.rope_dims or cfg._head_dim
-    need(
-        rotated % 2 == 0 and rotated <= cfg._head_dim,
-        f"ROPE_DIMS ({rotated}) must be even and at most MODEL_DIM / NUM_HEADS = {cfg._head_dim}.",
-    )
-    need(cfg._mlp_dim, f"MLP_MULT={cfg.mlp_mult} leaves the MLP no width; raise it.")
-    need(cfg.bigram_vocab_size != 1, "BIGRAM_VOCAB_SIZE must be 0 or at least 2.")
-    gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled
-    need(not gated or cfg.gate_window <= cfg.model_dim, "GATE_WINDOW must be at most MODEL_DIM.")
-    need(not cfg.num_loops or cfg.loop_start <= cfg.loop_end, "LOOP_START must be at most LOOP_END.")
-    layers = {
-        "WINDOW_ATTN_LAYERS": cfg.window_attn_layers if cfg.window_attn_size else (),
-        "VE_LAYERS": cfg._value_layers,
-        "LOOP_END": (cfg.loop_end,) if cfg.num_loops else (),
-        "PARALLEL_START_LAYER": (cfg.parallel_start_layer,),
-    }
-    for name, indices in layers.items():
-        for i in indices:
-            need(0 <= i < cfg.num_layers, f"{name} names layer {i}, but NUM_LAYERS gives 0 to {cfg.num_layers - 1}.")
 
+def inverse_rms(x: Tensor) -> Tensor:
+    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + NORM_EPS)
 
-def check_run(cfg: Config) -> None:
-    need("/" not in cfg.run_id and cfg.run_id not in (".", ".."), "RUN_ID must be a name; the folder is OUT_DIR.")
-    need(cfg.eval_mode != "sliding" or cfg.eval_stride <= cfg.eval_seq_len, "EVAL_STRIDE must be at most EVAL_SEQ_LEN.")
-    lora = final_mode(cfg) == "lora"
-    need(not lora or cfg.ttt_chunk_size <= cfg.eval_seq_len, "TTT_CHUNK_SIZE must be at most EVAL_SEQ_LEN.")
-    if cfg.start_from:
-        return
-    long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
-    need(long <= cfg.virtual_gpus, f"NUM_GPUS_LONG={long} must be at most VIRTUAL_GPUS={cfg.virtual_gpus}.")
-    unit = cfg.virtual_gpus * math.lcm(*cfg._share_lengths)
-    need(
-        cfg.train_batch_tokens % unit == 0,
-        f"TRAIN_BATCH_TOKENS={cfg.train_batch_tokens} must be a multiple of {unit}, so that each of the "
-        f"VIRTUAL_GPUS={cfg.virtual_gpus} shares holds whole sequences of TRAIN_SEQ_LEN and TRAIN_SEQ_LEN_LONG.",
-    )
-    need(
-        cfg._loop_seconds > 0, f"GPTQ_RESERVE_MS={cfg.gptq_reserve_ms} leaves none of MAX_WALLCLOCK_SECONDS; lower it."
-    )
-    need(cfg.val_loss_every or not cfg.target_val_bpb, "TARGET_VAL_BPB needs VAL_LOSS_EVERY above 0.")
 
+class Norm(torch.autograd.Function):
+    """RMS norm whose gradient reads its output, which the next product keeps anyway, and not its input too."""
 
-def misspelt_knobs(env: Mapping[str, str]) -> Iterator[str]:
-    names = [spec.name.upper() for spec in fields(Config)]
-    for name in sorted(set(env) - set(names)):
-        if "_" in name or name.isupper():
-            for match in difflib.get_close_matches(name.upper(), names, n=1, cutoff=0.87):
-                yield f"{name} is not a knob and is ignored. Did you mean {match}?"
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: float) -> Tensor:
+        scale = gain * inverse_rms(x)
+        out = (x * scale).to(x.dtype)
+        ctx.save_for_backward(out, scale)
+        ctx.gain = gain
+        return out
 
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
+        out, scale = ctx.saved_tensors
+        along = (grads[0] * out).mean(-1, keepdim=True) / ctx.gain**2
+        return (grads[0] - along * out) * scale.to(out.dtype), None
 
-# ---- Runtime ---------------------------------------------------------------------------------------------------------
-# One process and many run the same code: with one, each collective is a copy or nothing.
 
-Wait = Callable[[], object]  # Call it before reading the result of a collective.
+def norm(x: Tensor, gain: float = 1.0) -> Tensor:
+    if x.dtype == torch.float32:  # torch's own also has second derivatives, and torch 2.11 miscompiles ours here.
+        return gain * F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+    return Norm.apply(x, gain)
 
 
-@dataclass(frozen=True)
-class World:
-    device: torch.device
-    rank: int = 0
-    size: int = 1
+def row_steps(weight: Tensor, levels: float | Tensor) -> Tensor:
+    """The grid of the int6 export and of late QAT: one step a row, which bfloat16 can store."""
+    steps = (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30)
+    # Round to the upper 16 bits by hand, since the compiler would drop a cast to bfloat16 and back.
+    bits = steps.view(torch.int32) + 0x8000
+    return (bits & ~0xFFFF).view(torch.float32)
 
-    @classmethod
-    def join(cls, env: Mapping[str, str], timeout: float) -> World:
-        local, size = int(env.get("LOCAL_RANK", 0)), int(env.get("WORLD_SIZE", 1))
-        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
-        need(not gpus or local < gpus, f"this machine has {gpus} GPUs; launch with --nproc_per_node={gpus}.")
-        device = torch.device("cuda", local) if gpus else torch.device("cpu")
-        if gpus:
-            torch.cuda.set_device(device)
-            torch.set_float32_matmul_precision("high")
-        if size == 1:
-            return cls(device)
-        wait = timedelta(seconds=timeout)
-        dist.init_process_group("nccl" if gpus else "gloo", timeout=wait, device_id=device if gpus else None)
-        return cls(device, dist.get_rank(), size)
 
-    @property
-    def lead(self) -> int:
-        """The steps that the host may be ahead of the device."""
-        return int(self.device.type == "cuda")
+class Linear(nn.Module):
+    """x [..., d_in] to [..., d_out] in x's type, with no bias. Late QAT, curvature and adapters attach to it."""
 
-    def sum(self, tensor: Tensor) -> Wait:
-        return self._start("all_reduce", tensor)
+    def __init__(self, d_in: int, d_out: int, init: str | float = "orthogonal", role: str = "matrix") -> None:
+        super().__init__()
+        self.weight = nn.Parameter(torch.zeros(d_out, d_in))
+        # How much of the rounding error to add, and the grid's levels. A tensor, so that a change needs no new graph.
+        self.qat: Tensor | None = None
+        declare(self, role, init)
 
-    def scatter_sum(self, part: Tensor, whole: Tensor) -> Wait:
-        """Sum `whole` over the ranks and leave this rank's slice of it in `part`."""
-        if self.size == 1:
-            part.copy_(whole)
-        newer = hasattr(dist, "reduce_scatter_single")
-        return self._start("reduce_scatter_single" if newer else "reduce_scatter_tensor", part, whole)
+    def cast(self, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
+        weight: Tensor = self.weight
+        if self.qat is not None:
+            mix, levels = self.qat.unbind()
+            exact = weight.detach()
+            steps = row_steps(exact, levels)
+            weight = weight + mix * ((exact / steps).round() * steps - exact)
+        if scale is not None:
+            weight = scale[:, None] * weight
+        return weight.to(dtype)
 
-    def gather(self, whole: Tensor, part: Tensor) -> Wait:
-        if self.size == 1:
-            whole.copy_(part)
-        newer = hasattr(dist, "all_gather_single")
-        return self._start("all_gather_single" if newer else "all_gather_into_tensor", whole, part)
+    def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
+        """`scale` [d_out] multiplies the output. Folded into the weight, it costs no pass over the activations."""
+        return F.linear(x, self.cast(x.dtype, scale))
 
-    def _start(self, name: str, *tensors: Tensor) -> Wait:
-        return getattr(dist, name)(*tensors, async_op=True).wait if self.size > 1 else lambda: None
 
-    def gather_numbers(self, *numbers: float) -> np.ndarray:
-        """Every rank's numbers, [ranks, numbers]. It is also a barrier."""
-        return self.gather_later(*numbers)()
+def project_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
+    return torch.cat([q(x), k(x), v(x)], -1)
 
-    def gather_later(self, *numbers: float) -> Callable[[], np.ndarray]:
-        """Queue `gather_numbers` behind the device's work. The host waits only when it calls the result."""
-        if self.size == 1:
-            return lambda: np.array([numbers], float)
-        part = send(torch.tensor(numbers, dtype=torch.float64), self.device)
-        whole = part.new_empty(self.size * len(numbers))
-        self.gather(whole, part)()
-        read = self.read_later(whole)
-        return lambda: np.array(read()).reshape(self.size, -1)
 
-    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
-        """Queue a copy to the host. Calling the result waits for that copy, and not for work queued after it."""
-        if self.device.type != "cuda":
-            return tensor.tolist
-        host, copied = tensor.to("cpu", non_blocking=True), self.stamp()
+def rotate(x: Tensor, rotation: Tensor) -> Tensor:
+    """RoPE on the first dims of each head of x [B, T, heads, E]."""
+    cos, sin = rotation.unbind()
+    pairs = cos.size(-1)
+    a, b, rest = x.split([pairs, pairs, x.size(-1) - 2 * pairs], -1)
+    return torch.cat([(a * cos + b * sin).to(x.dtype), (b * cos - a * sin).to(x.dtype), rest], -1)
 
-        def read() -> list[float]:
-            copied.synchronize()
-            return host.tolist()
 
-        return read
+def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    """Split qkv [B, T, H + 2G, E]. Queries and keys are normalised and rotated, and queries get a gain [H, 1]."""
+    groups = (qkv.size(2) - len(q_gain)) // 2
+    q, k, v = qkv.split([len(q_gain), groups, groups], 2)
+    return rotate(norm(q), rotation) * q_gain.to(q.dtype), rotate(norm(k), rotation), v
 
-    def gather_objects(self, value: Any) -> list[Any]:
-        values = [value] * self.size
-        if self.size > 1:
-            dist.all_gather_object(values, value)
-        return values
 
-    def on_leader(self, work: Callable[[], Any]) -> Any:
-        """Do `work` on rank 0, the only one with the run's files. Every rank gets its value or its UserError."""
-        box = [None]
-        try:
-            box = [work() if self.rank == 0 else None]
-        except UserError as error:
-            box = [error]  # type: ignore[list-item]
-        if self.size > 1:
-            dist.broadcast_object_list(box)
-        if isinstance(box[0], UserError):
-            raise box[0]
-        return box[0]
+def remove_own_value(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
+    """XSA: take from each head's output its part along the value of the same position. Then apply gate [B, T, H]."""
+    grouped = y.unflatten(2, (v.size(2), -1))
+    own = v[:, :, :, None].expand_as(grouped)
+    share = (grouped * own).mean(-1, keepdim=True) / ((own * own).mean(-1, keepdim=True) + NORM_EPS)
+    return (grouped - share * own).flatten(2, 3) * gate[..., None]
 
-    def now(self) -> float:
-        """The time, once the device has done all that was queued."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
-        return time.perf_counter()
 
-    def stamp(self) -> Any:
-        """Mark a moment in the device's queue without waiting for it; see `seconds_between`."""
-        if self.device.type != "cuda":
-            return time.perf_counter()
-        event = torch.cuda.Event(enable_timing=True)
-        event.record()
-        return event
+def feed_forward(x: Tensor, up: Linear, down: Linear, activation: str, slope: float, scale: Tensor) -> Tensor:
+    z = up(x)
+    hidden = F.silu(z) if activation == "silu" else F.leaky_relu(z, slope)
+    return down(hidden.square(), scale)
 
 
-def send(tensor: Tensor, device: torch.device) -> Tensor:
-    """A plain copy to a GPU would first wait for all its work."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+class Operations(NamedTuple):
+    """The functions above define the model. A run swaps one for a kernel if the two agree to 1% on random inputs.
 
-
-def seconds_between(first: Any, second: Any) -> float:
-    return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
-
-
-class Log:
-    """The console, the log file and metrics.jsonl. A write that fails never ends a run."""
-
-    def __init__(self, silent: bool = False) -> None:
-        self.silent = silent
-        self.files: dict[str, Path] = {}
-        self.unwritten = {"log": "", "metrics": ""}
-        self.started: dict[str, tuple[float, float]] = {}
-        self.drawn = 0.0
-
-    def __call__(self, line: str, console: bool = True) -> None:
-        if self.silent:
-            return
-        self.unwritten["log"] += line + "\n"
-        if console:
-            self._draw("")
-            with suppress(OSError):
-                print(line, flush=True)
-        self.flush()
-
-    def attach(self, folder: Path, heading: str) -> None:
-        """Start writing to the run's files; lines logged so far follow the heading."""
-        self.files = {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
-        self.unwritten["log"] = heading + self.unwritten["log"]
-        for kind, path in self.files.items():
-            if path.exists() and path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
-                self.unwritten[kind] = "\n" + self.unwritten[kind]
-
-    def flush(self) -> None:
-        for kind, path in self.files.items():
-            if self.unwritten[kind]:
-                with suppress(OSError):  # On a full disk the text waits for the next flush.
-                    with path.open("a", encoding="utf-8", errors="replace") as file:
-                        file.write(self.unwritten[kind])
-                    self.unwritten[kind] = ""
-
-    def warn(self, text: str) -> None:
-        self(f"WARNING: {text}")
-
-    def metric(self, event: str, **values: object) -> None:
-        if self.files:
-            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"  # Until the next flush.
-
-    def progress(self, label: str, done: float) -> None:
-        """On a terminal, show the share of a phase that is done and the time left."""
-        now = time.perf_counter()
-        if label not in self.started or done < self.started[label][1]:
-            self.started = {label: (now, done)}
-        since, before = self.started[label]
-        if not self.silent and now - self.drawn > 0.2 and done > before:
-            self._draw(f"{label} {done:.0%}, {(now - since) * (1 - done) / (done - before):.0f} s left")
-            self.drawn = now
-
-    def _draw(self, text: str) -> None:
-        if (text or self.drawn) and sys.stderr.isatty():
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
-
-    @contextmanager
-    def timed(self, phase: str) -> Iterator[None]:
-        start = time.perf_counter()
-        if not self.silent:
-            self._draw(f"{phase} ...")
-            self.drawn = start
-        yield
-        self(f"off_clock:{phase} seconds:{time.perf_counter() - start:.1f}")
-
-
-@dataclass(frozen=True)
-class Job:
-    """What nearly every stage needs."""
-
-    cfg: Config
-    world: World
-    log: Log
-
-
-def library(name: str) -> Any:
-    try:
-        return importlib.import_module(name)
-    except ImportError as error:
-        raise UserError(f"this run needs {name} ({error}). Run: pip install {name}") from None
-
-
-@functools.cache
-def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
-
-
-def compile_cache() -> str:
-    return library("torch._inductor.runtime.cache_dir_utils").cache_dir()
-
-
-def write_atomically(path: Path, content: bytes | memoryview) -> None:
-    """Leave the old file or the new one, whenever the process dies or the disk fills."""
-    partial = path.with_name(path.name + ".partial")
-    try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
-        partial.replace(path)
-    finally:
-        partial.unlink(missing_ok=True)
-
-
-def first_line(error: Exception) -> str:
-    return f"{type(error).__name__}: {error}".splitlines()[0][:120]
-
-
-@contextmanager
-def reading(path: Path, what: str) -> Iterator[None]:
-    """Turn whatever a parser raises on a bad file into a message that names the file."""
-    need(path.is_file(), f"{path} is not a file; it should be {what}.")
-    try:
-        yield
-    except UserError:
-        raise
-    except Exception as error:
-        raise UserError(f"{path} is damaged or is not {what} ({first_line(error)}). Get a good copy.") from None
-
-
-def check_version(path: Path, version: int, newest: int) -> None:
-    need(1 <= version <= newest, f"{path} has format version {version}; use the newer train_gpt.py that reads it.")
-
-
-def digest(value: Any) -> str:
-    """A checksum of nested dicts, lists, tensors and plain values."""
-    if isinstance(value, Tensor):
-        value = (*value.shape, str(value.dtype), zlib.crc32(value.detach().reshape(-1).view(torch.uint8).numpy().data))
-    elif isinstance(value, (dict, list, tuple)):
-        value = [digest(item) for item in (value.items() if isinstance(value, dict) else value)]
-    return hashlib.sha256(repr(value).encode()).hexdigest()
-
-
-def host_copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: host_copy(item) for key, item in value.items()}
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
-
-
-STATE_VERSION = 2  # Of weights.pt and checkpoints. Version 1 lacks "qat_grid".
-
-
-def save_state(path: Path, kind: str, state: Json) -> None:
-    buffer = io.BytesIO()
-    torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
-    write_atomically(path, buffer.getbuffer())
-
-
-def load_state(path: Path, kind: str) -> Json:
-    with reading(path, f"a {kind} file"):
-        state = torch.load(path, map_location="cpu", weights_only=True)  # Runs no pickled code.
-        need(state.pop("format") == kind, f"{path} is not a {kind} file.")
-        check_version(path, state.pop("version"), STATE_VERSION)
-        need(state.pop("checksum") == digest(state), f"{path} is damaged: its checksum is wrong. Get a good copy.")
-    return state
-
-
-# ---- Data ------------------------------------------------------------------------------------------------------------
-# Most false records were miscounted bytes, so the count comes from the tokenizer's own definition or from the data
-# set's build, and never from a table taken on trust.
-
-SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
-MANIFEST_VERSION = 1
-CASE_MARKERS = "\ue001\ue002\ue003\ue004"  # CaseOps ids 4 to 7: title, all capitals, capital next, escape.
-REFETCH = "Get the data with `golf data fetch` or `golf data build`."
-SCYLLA, SP1024 = "fineweb10B_scylla", "fineweb10B_sp1024"
-CASEOPS = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
-RECIPE_DATA = {"window": (SCYLLA, SP1024), "baseline": (SP1024,), "frontier": (CASEOPS,), "cpu": ("python_docs",)}
-
-
-def shard_length(path: Path) -> int:
-    """The number of tokens in a shard, once its header and its size agree."""
-    need(path.is_file(), f"{path} is missing. {REFETCH}")
-    with path.open("rb") as file:
-        magic, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
-    size, expected = path.stat().st_size, SHARD_HEADER_BYTES + 2 * count
-    need(size, f"{path} is empty. {REFETCH}")
-    need((magic, version) == (SHARD_MAGIC, SHARD_VERSION), f"{path} does not have a shard's header. {REFETCH}")
-    need(size == expected, f"{path} is cut or damaged: {size} bytes, where its header says {expected}. {REFETCH}")
-    need(count > 0, f"{path} holds no tokens. {REFETCH}")
-    return count
-
-
-def read_shard(path: Path, sha256: str | None = None) -> np.ndarray:
-    shard_length(path)
-    raw = path.read_bytes()
-    need(not sha256 or hashlib.sha256(raw).hexdigest() == sha256, f"{path} differs from its manifest. {REFETCH}")
-    return np.frombuffer(raw, "<u2", offset=SHARD_HEADER_BYTES)
-
-
-def sample_shard(path: Path, length: int) -> np.ndarray:
-    """Ids from the start, the middle and the end: enough to catch a wrong tokenizer without reading a slow disk."""
-    offsets = [SHARD_HEADER_BYTES + 2 * max(0, at - 2048) for at in (0, length // 2, length)]
-    return np.concatenate([np.fromfile(path, "<u2", min(2048, length), offset=offset) for offset in offsets])
-
-
-@dataclass(frozen=True)
-class Tokenizer:
-    name: str
-    sha256: str
-    base_bytes: np.ndarray  # By id: the bytes of text that the token spells, a leading space aside.
-    leading_space: np.ndarray  # By id: whether it has that space.
-    is_boundary: np.ndarray  # By id: whether it cancels the next token's.
-    bos_id: int = -1
-    space_id: int = -1
-    caseops: bool = False
-
-    @property
-    def vocab_size(self) -> int:
-        return len(self.base_bytes)
-
-    def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
-        """The bytes of each token but the first, which is never predicted."""
-        return self.base_bytes[tokens[1:]] + (self.leading_space[tokens[1:]] & ~self.is_boundary[tokens[:-1]])
-
-    def with_marker(self) -> Tokenizer:
-        """Add the zero-byte document marker that some TokenMonster data sets put just past the vocabulary."""
-        tables = [np.pad(table, (0, 1)) for table in (self.base_bytes, self.leading_space, self.is_boundary)]
-        return Tokenizer(self.name, self.sha256, tables[0], tables[1], tables[2], self.vocab_size)
-
-
-def read_tokenmonster(path: Path) -> tuple[int, list[bytes]]:
-    """The capcode level of a .vocab file and its pieces by id."""
-    with reading(path, "a TokenMonster .vocab (for SentencePiece, give the .model)"):
-        raw = path.read_bytes()
-
-        def u24(at: int) -> int:
-            return raw[at] | raw[at + 1] << 8 | raw[at + 2] << 16
-
-        if raw[0] > 2 or raw[1] > 1 or u24(14) > 2**16:
-            raise ValueError("unknown capcode, charset or size")
-        pieces, at = [b""] * u24(14), 24
-        for _ in range(u24(17)):
-            end = at + 1 + raw[at]
-            pieces[u24(end + 8)] = raw[at + 1 : end]  # Where an id has two entries, the later one counts.
-            at = end + 15
-        retired, at = u24(at + 256), at + 259
-        for _ in range(retired):
-            at += raw[at] + 8
-        if at != len(raw):
-            raise ValueError("wrong length")
-    return raw[0], pieces
-
-
-def tokenmonster_row(piece: bytes, capcode: int) -> tuple[int, bool, bool]:
-    """Markers are not text, and the delete marker also removes a space, which can be in the next token."""
-    if not capcode:
-        return len(piece), False, False
-    delete, letters = (b"D", piece.translate(None, b"CW")) if capcode == 2 else (b"\x7f", piece)
-    space, boundary = letters[:1] in (b"", b" "), letters.endswith(delete)
-    return len(letters) - 2 * letters.count(delete) + boundary - space, space, boundary
-
-
-def sentencepiece_row(model: Any, token: int, caseops: bool) -> tuple[int, bool, bool]:
-    if model.is_control(token) or model.is_unknown(token) or model.is_unused(token) or (caseops and 4 <= token <= 7):
-        return 0, False, model.is_control(token)
-    if model.is_byte(token):
-        return 1, False, False
-    piece = model.id_to_piece(token).replace("\u2581", " ")
-    return len(piece.encode()) - piece.startswith(" "), piece.startswith(" "), False
-
-
-def load_tokenizer(path: Path) -> Tokenizer:
-    special: Json = {}
-    if path.suffix == ".vocab":
-        capcode, pieces = read_tokenmonster(path)
-        rows = [tokenmonster_row(piece, capcode) for piece in pieces]
-    else:
-        with reading(path, "a SentencePiece .model (TOKENIZER_PATH)"):
-            model = library("sentencepiece").SentencePieceProcessor(model_file=str(path))
-            caseops = [model.piece_to_id(marker) for marker in CASE_MARKERS] == [4, 5, 6, 7]
-            rows = [sentencepiece_row(model, token, caseops) for token in range(model.vocab_size())]
-        special = {"bos_id": model.bos_id(), "space_id": model.piece_to_id("\u2581"), "caseops": caseops}
-        need(
-            not model.is_unknown(special["space_id"]),
-            f"{path} has no piece for a lone space, so it would count one as three bytes. Use another tokenizer.",
-        )
-    table = np.array(rows, np.int16).T
-    sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, **special)
-
-
-def meta_bytes(path: Path, tokens: np.ndarray) -> int:
-    """The bytes that a .meta.npz table claims for these targets."""
-    with reading(path, "a .meta.npz byte table (TOKENIZER_META_PATH)"), np.load(path) as meta:
-        tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
-        base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
-        return int(Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
-
-
-def fuse_case_tokens(tokens: np.ndarray, space_id: int, sizes: np.ndarray | None = None) -> tuple[np.ndarray, Any]:
-    """Make one token of a space and the case marker after it. It takes ids 8 to 10, control bytes that text lacks."""
-    spaces = np.flatnonzero(tokens[:-1] == space_id)
-    spaces = spaces[(tokens[spaces + 1] >= 4) & (tokens[spaces + 1] <= 6)]
-    at = spaces - np.arange(len(spaces))
-    fused = np.delete(tokens, spaces)
-    fused[at] += 4
-    if sizes is None:
-        return fused, None
-    fused_sizes = np.delete(sizes, spaces)
-    fused_sizes[at] += sizes[spaces]
-    return fused, fused_sizes
-
-
-def find_data(cfg: Config) -> Path:
-    """DATA_PATH, or what the settings ask for in data/datasets: here, or above the script, as for a record's."""
-    if cfg.data_path:
-        return Path(cfg.data_path)
-    names = RECIPE_DATA[cfg.recipe]
-    if cfg.vocab_size == 998 or cfg.tokenizer_path.endswith(".vocab") or cfg.tokenizer_meta_path:
-        names = (SCYLLA,)
-    elif cfg.vocab_size in (1024, 4096, 8192) and cfg.recipe != "cpu" and (cfg.vocab_size, *names) != (8192, CASEOPS):
-        names = (f"fineweb10B_sp{cfg.vocab_size}",)
-    elif cfg.tokenizer_path:
-        names = names[-1:]
-    roots = (Path(), *Path(__file__).absolute().parents)
-    folders = [root / "data/datasets" / name for name in names for root in roots]
-    ready = (folder for folder in folders if any(folder.glob("*.bin")) and not (folder / "INCOMPLETE").exists())
-    return next(ready, Path("data/datasets") / names[-1])
-
-
-def find_tokenizer(cfg: Config, folder: Path, manifest: Json) -> Path:
-    if cfg.tokenizer_path:
-        return Path(cfg.tokenizer_path)
-    hosted = folder.name.removeprefix("fineweb10B_sp").partition("_")
-    name = manifest["tokenizer"]["file"] if manifest else f"fineweb_{hosted[0]}_bpe{hosted[1]}{hosted[2]}.model"
-    places = [folder / name, folder.absolute().parent.parent / "tokenizers" / name]
-    places += [] if manifest else [*folder.glob("*.model"), *folder.glob("*.vocab")]
-    found = [place for place in places if place.is_file()]
-    need(found, f"found no tokenizer for {folder}. Set TOKENIZER_PATH.")
-    return found[0]
-
-
-def read_manifest(folder: Path, lengths: dict[Path, int]) -> Json:
-    """The data set's manifest, checked against its shards; empty for the challenge's plain shards."""
-    path = folder / "manifest.json"
-    if not path.exists():
-        return {}
-    with reading(path, "a data set's manifest"):
-        manifest = json.loads(path.read_bytes())
-        if manifest.get("format") != "golf-dataset":
-            return {}
-        check_version(path, manifest["version"], MANIFEST_VERSION)
-        listed = {folder / name: shard["tokens"] for name, shard in manifest["shards"].items()}
-        for shard, _ in sorted(listed.items() ^ lengths.items()):
-            raise UserError(f"{shard} is missing, or is not what {path} lists. {REFETCH}")
-        train, val = (manifest["splits"][split].get("documents") or (0, 0) for split in ("train", "val"))
-        need(max(train[0], val[0]) >= min(train[1], val[1]), f"{path}: validation documents are in the training set.")
-        need(manifest["tokenizer"]["file"] and manifest["tokenizer"]["sha256"], f"{path} names no tokenizer.")
-    return manifest
-
-
-class Dataset:
-    """A folder of shards with its tokenizer. Opening it makes every check that is quick."""
-
-    def __init__(self, cfg: Config, log: Log) -> None:
-        self.folder = folder = find_data(cfg)
-        need(folder.is_dir(), f"there is no data at {folder}. {REFETCH} Or set DATA_PATH.")
-        need(not (folder / "INCOMPLETE").exists(), f"{folder} is unfinished. Run the command that makes it again.")
-        self.train, sidecars = (sorted(folder.glob(f"fineweb_{kind}_*.bin")) for kind in ("train", "val_bytes"))
-        val = sorted(set(folder.glob("fineweb_val_*.bin")) - set(sidecars))
-        need(val, f"{folder} has no fineweb_val_*.bin. {REFETCH}")
-        self.lengths = {path: shard_length(path) for path in (*self.train, *val, *sidecars)}
-        self.manifest = read_manifest(folder, self.lengths)
-        self.tokenizer_path = find_tokenizer(cfg, folder, self.manifest)
-        self.tokenizer = self._open_tokenizer(cfg, first_token=sample_shard(val[0], 1)[0])
-        self.fuses = cfg.fuse_case_tokens and self.tokenizer.caseops
-        for path in self.train:
-            self._check_ids(path, sample_shard(path, self.lengths[path]))
-        self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
-        need(  # Ids from a smaller vocabulary are all in range, and would be credited with other pieces' bytes.
-            len(self.val) < 100_000 or self.val.max() >= self.tokenizer.vocab_size // 2,
-            f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
-        )
-        self.val_bytes = self._count_bytes(sidecars, log)
-        self._report_meta(cfg, log)
-        unfused, self.val = self.val, self._fuse(self.val)
-        self.fused_share = len(self.val) / len(unfused)  # Tokens that the model reads for each one in a shard.
-        if len(self.val) < len(unfused) and ((unfused >= 8) & (unfused <= 10)).any():
-            log.warn("the validation text has the bytes whose ids fused tokens take. Set FUSE_CASE_TOKENS=0.")
-
-    def _open_tokenizer(self, cfg: Config, first_token: int) -> Tokenizer:
-        path = self.tokenizer_path
-        tokenizer = load_tokenizer(path)
-        if path.suffix == ".vocab" and first_token == tokenizer.vocab_size:
-            tokenizer = tokenizer.with_marker()
-        size, built_with = tokenizer.vocab_size, self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
-        need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
-        need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
-        by_document = cfg.doc_mask or final_mode(cfg) == "lora"
-        need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
-        return tokenizer
-
-    def _count_bytes(self, sidecars: list[Path], log: Log) -> int:
-        total = spelt = int(self.tokenizer.target_bytes(self.val).sum())
-        source = self.manifest.get("splits", {}).get("val", {}).get("source_bytes")
-        need(sidecars or not self.tokenizer.caseops, f"{self.folder} is not CaseOps data: it has no byte sidecar.")
-        if sidecars:
-            sizes = np.concatenate([self._read(path) for path in sidecars])
-            need(len(sizes) == len(self.val), f"{sidecars[0]} does not match the validation shards. {REFETCH}")
-            total = int(sizes[1:].sum())
-            if not source and total > 1.01 * spelt:
-                log.warn(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
-        need(total > 0, f"the validation shards of {self.folder} hold no text to score.")
-        if source:
-            log(f"val_bytes:{total} source_bytes:{source}")
-            need(total <= 1.001 * source, f"{self.folder} counts {total} validation bytes in {source} bytes of text.")
-        return total
-
-    def _report_meta(self, cfg: Config, log: Log) -> None:
-        path = Path(cfg.tokenizer_meta_path or self.tokenizer_path.with_suffix(".meta.npz"))
-        if cfg.tokenizer_meta_path or path.exists():
-            claimed = meta_bytes(path, self.val)
-            error = claimed / self.val_bytes - 1
-            if abs(claimed - self.val_bytes) <= 1:
-                log(f"{path} agrees with the tokenizer")
-            else:
-                verb = "overcounts" if error > 0 else "undercounts"
-                log.warn(f"{path} {verb} bytes by {error:+.2%} ({claimed} for {self.val_bytes}) and is not used.")
-
-    def _read(self, path: Path) -> np.ndarray:
-        return read_shard(path, self.manifest.get("shards", {}).get(path.name, {}).get("sha256"))
-
-    def _check_ids(self, path: Path, tokens: np.ndarray) -> np.ndarray:
-        top, size = tokens.max(), self.tokenizer.vocab_size
-        need(
-            top < size,
-            f"{path} holds token id {top}, but {self.tokenizer_path} has {size} ids. Do they belong together?",
-        )
-        return tokens
-
-    def _fuse(self, tokens: np.ndarray) -> np.ndarray:
-        return fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.fuses else tokens
-
-    def training_tokens(self, path: Path) -> np.ndarray:
-        return self._fuse(self._check_ids(path, self._read(path)))
-
-    def describe(self) -> Json:
-        shards = [(path.name, length) for path, length in self.lengths.items()]
-        return {
-            "name": self.folder.absolute().name,
-            "tokenizer": self.tokenizer.name,
-            "tokenizer_sha256": self.tokenizer.sha256,
-            "train_shards": len(self.train),
-            "val_tokens": len(self.val) - 1,
-            "val_bytes": self.val_bytes,
-            "fingerprint": digest([self.tokenizer.sha256, shards, zlib.crc32(self.val.data)])[:16],
-        }
-
-
-Cursor = tuple[int, int]  # Groups of shards finished, and blocks taken from the current one.
-
-
-class Loader:
-    """An endless shuffled stream of blocks, the same on every rank, in which none repeats before all were used.
-
-    Shards often sit on a network disk, so it reads a few whole ones at a time, a group ahead, and shuffles within them.
+    So an edit retires its kernel by itself. For one that is subtler than that, set KERNELS.
     """
 
-    def __init__(self, cfg: Config, data: Dataset) -> None:
-        self.cfg, self.data = cfg, data
-        # A block cuts evenly into sequences of either length, so both draw on one stream.
-        self.block = cfg.train_seq_len if cfg.start_from else math.lcm(*cfg._share_lengths)
-        self.groups_per_epoch = -(-len(data.train) // cfg.shuffle_shards)
-        self.too_short = f"{data.folder} has no fineweb_train_*.bin of more than {self.block} tokens. {REFETCH}"
-        need(any(data.lengths[path] > self.block for path in data.train), self.too_short)
-        self.reader = ThreadPoolExecutor(1)
-        self.groups: dict[int, Future[tuple[list[np.ndarray], np.ndarray]]] = {}
-
-    def _read_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
-        """The group's shards, and its blocks in their order as (shard, start)."""
-        epoch, index = divmod(group, self.groups_per_epoch)
-        order = np.random.default_rng([self.cfg.seed, 0, epoch]).permutation(len(self.data.train))
-        shards = [self.data.training_tokens(self.data.train[i]) for i in order[index :: self.groups_per_epoch]]
-        starts = [np.arange(0, len(shard) - self.block, self.block) for shard in shards]
-        blocks = np.concatenate([np.stack([np.full_like(start, i), start], 1) for i, start in enumerate(starts)])
-        return shards, blocks[np.random.default_rng([self.cfg.seed, 1, group]).permutation(len(blocks))]
-
-    def take(self, cursor: Cursor, count: int) -> tuple[np.ndarray, Cursor]:
-        """The next blocks, [count, block + 1], and the cursor after them."""
-        (group, offset), empty = cursor, 0
-        taken: list[np.ndarray] = []
-        while True:
-            wanted = (group, group + 1)
-            self.groups = {g: self.groups.get(g) or self.reader.submit(self._read_group, g) for g in wanted}
-            shards, blocks = self.groups[group].result()
-            chosen = blocks[offset : offset + count - len(taken)]
-            taken += [shards[i][start : start + self.block + 1] for i, start in chosen]
-            if len(taken) == count:
-                return np.stack(taken), (group, offset + len(chosen))
-            group, offset, empty = group + 1, 0, 0 if len(blocks) else empty + 1
-            need(empty < 2 * self.groups_per_epoch, self.too_short)
+    qkv: Callable[..., Tensor] = project_qkv
+    heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
+    xsa: Callable[..., Tensor] = remove_own_value
+    mlp: Callable[..., Tensor] = feed_forward
 
 
-class Batch(NamedTuple):
-    inputs: Tensor  # [B, T]
-    targets: Tensor  # [B, T]; -1 where nothing is scored.
-    bounds: Tensor | None  # Where rows hold several documents or sequences; see `segment_bounds`.
+PLAIN = Operations()
 
 
-def segment_bounds(starts: Tensor) -> Tensor:
-    """FlashAttention's cu_seqlens: where each row begins and `starts` [B, T] is true, then the flattened batch's end.
+class Pass(NamedTuple):
+    """How a forward pass is taken. Each value is a compiled graph of its own."""
 
-    The end is repeated up to a multiple of 64 entries, so that even a kernel that cannot be traced with a symbolic
-    length leads to few graphs.
-    """
-    starts = starts.clone()
-    starts[:, 0] = True
-    bounds = starts.flatten().nonzero()[:, 0]
-    return F.pad(bounds, (0, 64 - len(bounds) % 64), value=starts.numel()).int()
+    looped: bool = True
+    lookback: int = 0  # A window for every layer; 0 for none.
+    last: int = 0  # Give logits for only this many final positions; 0 for all.
 
 
-def document_bounds(tokens: Tensor, bos_id: int) -> Tensor:
-    return segment_bounds(tokens == bos_id)
+class Context(NamedTuple):
+    """What all blocks of a forward pass share."""
+
+    x0: Tensor  # [B, T, D], the input of the first block.
+    values: Tensor | None  # [B, T, G * E], the value embedding.
+    rotation: Tensor  # [2, T, 1, rotated / 2], cosines and sines.
+    document_start: Tensor  # [B, T], true where a document or a sequence begins.
+    bounds: Tensor | None  # The segments that attention stays inside, if a row holds several.
+    how: Pass
+    ops: Operations
 
 
-def make_batch(
-    inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device, cuts: np.ndarray | None = None
-) -> Batch:
-    """Rows are cut at `bos_id`, and where `cuts` [B, T] is true. On the host, that costs no device sync."""
-    if bos_id is not None:
-        cuts = inputs == bos_id if cuts is None else cuts | (inputs == bos_id)
-    bounds = None
-    if cuts is not None:
-        bounds = send(segment_bounds(torch.from_numpy(cuts)), device)
-        torch._dynamo.maybe_mark_dynamic(bounds, 0)
-    tokens, wanted = (send(torch.from_numpy(ids.astype(np.int64)), device) for ids in (inputs, targets))
-    return Batch(tokens, wanted, bounds)
+class Attention(nn.Module):
+    """Causal grouped-query attention, from x [B, T, D] to the same shape."""
+
+    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
+        super().__init__()
+        width = cfg.model_dim
+        kv_width = cfg.num_kv_heads * cfg._head_dim
+        self.q = Linear(width, width)
+        self.k = Linear(width, kv_width)
+        self.v = Linear(width, kv_width)
+        self.out = Linear(width, width, init="zero")  # A fresh block adds nothing to the stream.
+        self.q_gain = filled(cfg.qk_gain_init, cfg.num_heads, 1)
+        self.value_scale = filled(1, 1) if layer in cfg._value_layers else None
+        self.gate = filled(0, cfg.num_heads, cfg.gate_window) if cfg.sparse_attn_gate_enabled else None
+        self.gate_scale = cfg.sparse_attn_gate_scale
+        self.head_dim = cfg._head_dim
+        self.window = layer_window(cfg, layer)
+        self.xsa = layer >= cfg.num_layers - cfg.xsa_last_n
+        self.attend = attend
+
+    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
+        qkv = context.ops.qkv(x, self.q, self.k, self.v).unflatten(-1, (-1, self.head_dim))
+        q, k, v = context.ops.heads(qkv, self.q_gain, context.rotation)
+        if self.value_scale is not None and context.values is not None:
+            v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
+        limits = [limit for limit in (self.window, context.how.lookback) if limit]
+        window = min(limits) if limits else 0  # The tighter one; 0 is no window.
+        y = self.attend(q, k, v, window, context.bounds)
+        gate = self.opening(x)
+        y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
+        return self.out(y.flatten(2), scale)
+
+    def opening(self, x: Tensor) -> Tensor:
+        """How much of each head's output passes, [B, T, H]."""
+        if self.gate is None:
+            return x.new_ones(*x.shape[:2], len(self.q_gain))
+        return torch.sigmoid(self.gate_scale * F.linear(x[..., : self.gate.size(1)], self.gate.to(x.dtype)))
 
 
-def cut_sequences(blocks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
-    return blocks[:, :-1].reshape(-1, length), blocks[:, 1:].reshape(-1, length)
+class MLP(nn.Module):
+    """Each position alone, from x [B, T, D] to the same shape."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        self.up = Linear(cfg.model_dim, cfg._mlp_dim)
+        self.down = Linear(cfg._mlp_dim, cfg.model_dim, init="zero")
+        self.activation = cfg.mlp_activation
+        self.slope = cfg.negative_slope
+
+    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
+        return context.ops.mlp(x, self.up, self.down, self.activation, self.slope, scale)
+
+
+class Block(nn.Module):
+    """Mix the stream x [B, T, D] with the model's input, then add attention and the MLP to it."""
+
+    may_idle = ("lanes",)  # Every block has them, as the record's do, but only those with a second lane use them.
+
+    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
+        super().__init__()
+        self.attn = Attention(cfg, layer, attend)
+        self.mlp = MLP(cfg)
+        self.keep = filled(1, cfg.model_dim)
+        self.inject = filled(0, cfg.model_dim)
+        self.attn_scale = filled(1, cfg.model_dim)
+        self.mlp_scale = filled(1, cfg.model_dim)
+        self.input_scale = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
+        self.opens_lane = 0 < cfg.parallel_start_layer <= layer
+        # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
+        self.lanes = nn.Parameter(torch.tensor([1.1, 1, 1] * 2)) if cfg.parallel_start_layer else None
+
+    def forward(self, x: Tensor, lane: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
+        """With a second `lane`, attention reads x and the MLP reads the lane, side by side."""
+        u = self.keep.to(x.dtype) * x + self.inject.to(x.dtype) * context.x0
+        attended = self.attn(norm(u, self.input_scale), context, scale=self.attn_scale)
+        h = u + attended if lane is None else lane
+        recalled = self.mlp(norm(h, self.input_scale), context, scale=self.mlp_scale)
+        if lane is None or self.lanes is None:
+            return h + recalled, None
+        w = self.lanes.to(x.dtype).unbind()
+        x = w[0] * x + w[1] * attended + w[2] * recalled
+        lane = w[3] * lane + w[4] * attended + w[5] * recalled
+        return x, lane
+
+
+class Table(nn.Module):
+    """A narrow embedding, projected and scaled: ids [B, T] to [B, T, d_out]."""
+
+    def __init__(
+        self, rows: int, width: int, d_out: int, scale: float, init: float = 0.01, role: str = "table"
+    ) -> None:
+        super().__init__()
+        self.table = declare(nn.Embedding(rows, width), role, init)
+        self.project = Linear(width, d_out, role="projection")
+        self.scale = filled(scale, 1)
+
+    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
+        return self.scale.to(dtype) * self.project(self.table(ids).to(dtype))
+
+
+def previous(x: Tensor, first: Tensor) -> Tensor:
+    """x [B, T, D] one position earlier; zero where `first` [B, T] says that nothing came before."""
+    return x.roll(1, 1).masked_fill(first[..., None], 0)
+
+
+class Input(nn.Module):
+    """From tokens [B, T] to the input of the first block, [B, T, D]."""
+
+    def __init__(self, cfg: Config) -> None:
+        super().__init__()
+        spread = cfg.tied_embed_init_std if cfg.tie_embeddings else 1.0
+        self.table = declare(nn.Embedding(cfg.vocab_size, cfg.model_dim), "table", init=spread)
+        hashed = cfg.bigram_vocab_size and cfg.bigram_dim
+        self.bigram = Table(cfg.bigram_vocab_size, cfg.bigram_dim, cfg.model_dim, 0.05, init=0.0) if hashed else None
+        self.smear = filled(0, cfg.model_dim) if cfg.smear_enabled else None
+        self.smear_gate = filled(0, 1 + cfg.gate_window) if cfg.smear_gate_enabled else None  # A gain, then weights.
+        self.doc_mask = cfg.doc_mask
+
+    def forward(self, tokens: Tensor, sequence_start: Tensor, document_start: Tensor, dtype: torch.dtype) -> Tensor:
+        first = document_start if self.doc_mask else sequence_start
+        x = self.table(tokens).to(dtype)
+        if self.smear_gate is not None:
+            gate = self.smear_gate.to(dtype)
+            opening = torch.sigmoid((x[..., : len(gate) - 1] * gate[1:]).sum(-1, keepdim=True))
+            x = x + gate[0] * opening * previous(x, document_start)
+        if self.bigram is not None:
+            last_row = self.bigram.table.num_embeddings - 1
+            pair = ((36313 * tokens) ^ (27191 * tokens.roll(1, 1))) % last_row
+            x = x + self.bigram(pair.masked_fill(first, last_row), dtype)
+        x = norm(x)
+        if self.smear is not None:
+            x = x.lerp(previous(x, first), self.smear.sigmoid().to(dtype))
+        return x
+
+
+def rotary_table(cfg: Config) -> Tensor:
+    """Built once for the longest sequence, and in float64, since float32 blurs the angles of late positions."""
+    length = max(cfg.train_seq_len, cfg.train_seq_len_long, STREAM_PIECE * cfg.eval_seq_len)
+    pairs = (cfg.rope_dims or cfg._head_dim) // 2
+    frequencies = cfg.rope_base ** -(torch.arange(pairs).double() / pairs)
+    angles = torch.arange(length).double()[:, None, None] * frequencies
+    return torch.stack([angles.cos(), angles.sin()]).float()
 
 
 def layer_route(cfg: Config, looped: bool) -> list[int]:
     """The layers in the order that a token passes through them."""
-    layers, end = list(range(cfg.num_layers)), cfg.loop_end + 1
-    return layers[:end] + layers[cfg.loop_start : end] * (cfg.num_loops * looped) + layers[end:]
+    layers = list(range(cfg.num_layers))
+    end = cfg.loop_end + 1
+    again = layers[cfg.loop_start : end] * cfg.num_loops if looped else []
+    return layers[:end] + again + layers[end:]
 
 
 def layer_window(cfg: Config, layer: int) -> int:
     return cfg.window_attn_size if layer in cfg.window_attn_layers else 0
 
 
-def sequence_flops(cfg: Config, length: int, looped: bool = True) -> float:
-    """Matrix FLOPs of a forward and backward pass over one sequence, without document masks."""
-    route, width = layer_route(cfg, looped), cfg.model_dim
-    weights = 2 * width * (width + cfg.num_kv_heads * cfg._head_dim + cfg._mlp_dim)
-    reaches = [min(layer_window(cfg, layer) or length, length) for layer in route]
-    keys = sum(reach * (1 - reach / (2 * length)) for reach in reaches)
-    return 6 * length * (len(route) * weights + cfg.vocab_size * width + 2 * width * keys)
+class GPT(nn.Module):
+    """A U-Net of blocks: each output of the route's first half is skipped over to the second half."""
+
+    rotation: Tensor
+
+    def __init__(self, cfg: Config, bos_id: int = -1, attend: Attend | None = None, ops: Operations = PLAIN) -> None:
+        super().__init__()
+        self.cfg = cfg
+        self.bos_id = bos_id
+        self.ops = ops
+        self.dtype = getattr(torch, cfg.compute_dtype)
+        self.routes = [layer_route(cfg, looped) for looped in (False, True)]
+        self.embed = Input(cfg)
+        self.head = Linear(cfg.model_dim, cfg.vocab_size, init="zero", role="head")
+        if cfg.tie_embeddings:
+            self.head.weight = self.embed.table.weight
+        kv_width = cfg.num_kv_heads * cfg._head_dim
+        self.value_embed = Table(cfg.vocab_size, cfg.ve_dim, kv_width, 0.1) if cfg._value_layers else None
+        self.blocks = nn.ModuleList(Block(cfg, layer, attend or attend_chunked) for layer in range(cfg.num_layers))
+        skips = len(self.routes[True]) // 2
+        self.skip_weights = filled(1, skips, cfg.model_dim)
+        self.skip_gates = filled(0, skips, cfg.model_dim) if cfg.skip_gates_enabled else None
+        self.register_buffer("rotation", rotary_table(cfg), persistent=False)
+
+    def hidden(self, tokens: Tensor, bounds: Tensor | None, how: Pass) -> Tensor:
+        """The stream after the last block, [B, T, D]."""
+        if self.cfg.doc_mask and bounds is None:
+            bounds = document_bounds(tokens, self.bos_id)
+        sequence_start = segment_starts(tokens, bounds)
+        document_start = sequence_start | (tokens == self.bos_id)
+        x = self.embed(tokens, sequence_start, document_start, self.dtype)
+        values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
+        context = Context(x, values, self.rotation[:, : tokens.size(1)], document_start, bounds, how, self.ops)
+        route = self.routes[1 if how.looped else 0]
+        half = len(route) // 2
+        skips: list[Tensor] = []
+        lane = None
+        for depth, layer in enumerate(route):
+            block = self.blocks[layer]
+            if lane is None and block.opens_lane:
+                lane = x
+            if skips and depth >= half:
+                x = self.join_skip(x, skips.pop(), depth - half)
+            run = functools.partial(checkpoint, block, use_reentrant=False) if self.cfg.recompute else block
+            x, lane = run(x, lane, context)
+            if depth < half:
+                skips.append(x)
+        return x if lane is None else (x + lane) / 2
+
+    def join_skip(self, x: Tensor, skip: Tensor, index: int) -> Tensor:
+        skip = self.skip_weights[index].to(x.dtype) * skip
+        if self.skip_gates is None:
+            return x + skip
+        return skip.lerp(x, self.skip_gates[index].sigmoid().to(x.dtype))
+
+    def logits(self, hidden: Tensor) -> Tensor:
+        """[B, T, V], before the softcap."""
+        return self.head(norm(hidden))
+
+    def forward(
+        self, tokens: Tensor, bounds: Tensor | None = None, looped: bool = True, lookback: int = 0, last: int = 0
+    ) -> Tensor:
+        """Logits, for other programs. A run goes through `token_losses`, so edit `hidden` and `logits`, not this."""
+        return self.logits(last_positions(self.hidden(tokens, bounds, Pass(looped, lookback, last)), last))
+
+    def unrolled(self) -> GPT:
+        """A copy in which each pass through a looped layer has a block of its own."""
+        model = copy.deepcopy(self)
+        model.blocks = nn.ModuleList(copy.deepcopy(self.blocks[layer]) for layer in self.routes[True])
+        model.routes = [list(range(len(model.blocks)))] * 2
+        return model
+
+    @property
+    def mask_id(self) -> int | None:
+        """The token at which `make_batch` should cut documents for this model, if any."""
+        return self.bos_id if self.cfg.doc_mask else None
 
 
-def deal_sequences(cfg: Config, ranks: int) -> list[list[tuple[int, int]]]:
-    """For each rank, its sequences of a step as (length, offset in the step's tokens)."""
-    share = cfg.train_batch_tokens // cfg.virtual_gpus
-    sequences = [(n, at) for i, n in enumerate(cfg._share_lengths) for at in range(i * share, (i + 1) * share, n)]
-    hands: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
-    costs, loads = {n: sequence_flops(cfg, n) for n in cfg._share_lengths}, np.zeros(ranks)
-    for length, at in sorted(sequences, key=lambda sequence: -sequence[0]):
-        place = at - at % share if ranks <= cfg.virtual_gpus else at
-        rank = int(loads.argmin()) if cfg.mix_layout == "balanced" else place * ranks // cfg.train_batch_tokens
-        hands[rank].append((length, at))
-        loads[rank] += costs[length]
-    return hands
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
+    return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
 
 
-def packs_sequences(cfg: Config) -> bool:
-    """Whether short sequences share a long row, so that one pass takes both. `chunked` would pay for the whole row."""
-    short, long = min(cfg._share_lengths), max(cfg._share_lengths)
-    return cfg.mix_layout == "balanced" and cfg.attention != "chunked" and short < long and long % short == 0
+def token_losses(model: GPT, batch: Batch, how: Pass) -> Tensor:
+    """Nats for each target, [B, T] or [B, how.last]. Training and every kind of evaluation go through here."""
+    hidden = last_positions(model.hidden(batch.inputs, batch.bounds, how), how.last)
+    targets = last_positions(batch.targets, how.last)
+    return cross_entropy(model.logits(hidden), targets, model.cfg.logit_softcap)
 
 
-def plan_microbatches(cfg: Config, rank: int, ranks: int) -> list[np.ndarray]:
-    """A rank's forward passes, each as the positions [B, T] of its tokens in the step."""
-    rows = [np.arange(at, at + length) for length, at in deal_sequences(cfg, ranks)[rank]]
-    if packs_sequences(cfg):
-        rows = pack_rows(rows, max(cfg._share_lengths))
-    plan = []
-    for length in sorted({len(row) for row in rows}):
-        alike = np.stack([row for row in rows if len(row) == length])
-        passes = math.ceil(len(alike) / max(1, cfg.micro_batch_tokens // length))
-        plan += np.array_split(alike, passes)
-    return plan
+class Declared(NamedTuple):
+    weight: Tensor
+    role: str
+    init: str | float | None
+    training_only: bool
+    may_idle: bool
 
 
-def pack_rows(rows: list[np.ndarray], length: int) -> list[np.ndarray]:
-    """Join shorter rows up to this length. The last may stay short."""
-    packed = [row for row in rows if len(row) == length]
-    if short := [row for row in rows if len(row) < length]:
-        joined = np.concatenate(short)
-        packed += np.split(joined, range(length, len(joined), length))
-    return packed
+def declarations(model: nn.Module, cfg: Config) -> dict[str, Declared]:
+    """What `declare` said of each parameter, with the defaults filled in. A tied matrix has its first owner's."""
+    table = roles(cfg)
+    found = {}
+    for name, weight in model.named_parameters():
+        path, _, own_name = name.rpartition(".")
+        owner = model.get_submodule(path)
+        usual = "table" if isinstance(owner, nn.Embedding) else "matrix" if isinstance(owner, nn.Linear) else "scalar"
+        role = getattr(owner, "role", "") or usual
+        need(role in table, f"{name} has the role {role!r}. Add a row for it to `roles`.")
+        if weight.ndim != 2 and (table[role].levels or table[role].optimizer == "muon"):
+            role = "scalar"  # A bias, or a convolution's kernel.
+        init = getattr(owner, "init", None) if own_name == "weight" else None
+        idle = own_name in getattr(owner, "may_idle", ())
+        found[name] = Declared(weight, role, init, getattr(owner, "training_only", False), idle)
+    return found
 
 
-def sequence_lengths(cfg: Config, positions: np.ndarray) -> np.ndarray:
-    """The length of the sequence that each of these positions of a step lies in."""
-    return np.array(cfg._share_lengths)[positions // (cfg.train_batch_tokens // cfg.virtual_gpus)]
+def initial_weights(cfg: Config) -> Weights:
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(cfg.seed + 1)  # For modules that draw their own.
+        model = GPT(cfg)
+    generator = torch.Generator().manual_seed(cfg.seed)
+    for name, declared in declarations(model, cfg).items():
+        weight = declared.weight.detach()
+        init = declared.init
+        if init == "orthogonal":
+            nn.init.orthogonal_(weight, generator=generator)
+        elif init == "zero":
+            weight.zero_()
+        elif isinstance(init, (int, float)):
+            weight.normal_(0, init, generator=generator)
+        else:
+            need(init is None, f"{name} has init={init!r}. Use 'orthogonal', 'zero' or a number.")
+    return weights_of(model)
 
 
-def cut_batch(job: Job, blocks: np.ndarray, positions: np.ndarray, bos_id: int | None) -> Batch:
-    """The microbatch at these positions [B, T] of a step's blocks."""
-    block, at = np.divmod(positions, blocks.shape[1] - 1)
-    cuts = positions % sequence_lengths(job.cfg, positions) == 0 if packs_sequences(job.cfg) else None
-    return make_batch(blocks[block, at], blocks[block, at + 1], bos_id, job.world.device, cuts)
+def weights_of(model: nn.Module) -> Weights:
+    """Unlike a state dict, this holds a tied matrix once."""
+    return {name: weight.detach() for name, weight in model.named_parameters()}
 
 
-def fitting_microbatch(cfg: Config, device: torch.device) -> int:
-    """Tokens whose activations fill 70% of a GPU, by an estimate that the rehearsal then puts to the test."""
-    if device.type != "cuda":
-        return 4096  # Larger ones fall out of a CPU's cache.
-    passes, block = len(layer_route(cfg, True)), 16 * cfg.model_dim + 2 * cfg._mlp_dim
-    block *= 1 if cfg.compile else 3
-    values = (2 * passes * cfg.model_dim + 2 * block if cfg.recompute else passes * block) + 3 * cfg.vocab_size
-    token_bytes = values * getattr(torch, cfg.compute_dtype).itemsize
-    return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
+def set_weights(targets: Weights, sources: Weights) -> None:
+    for name, target in targets.items():
+        target.copy_(sources[name])
+
+
+# ---- Optimizer -------------------------------------------------------------------------------------------------------
+# There is no DistributedDataParallel: Muon needs each matrix's gradient on one rank only, which halves the traffic.
+
+NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),)
+POLAR_EXPRESS = (
+    (8.156554524902461, -22.48329292557795, 15.878769915207462),
+    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
+    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
+    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
+    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
+)
+
+
+def orthogonalise(x: Tensor, cfg: Config) -> Tensor:
+    """Newton-Schulz: push the singular values of each matrix in [matrices, rows, columns] towards 1."""
+    if cfg.muon_row_normalize:
+        x = F.normalize(x, dim=2, eps=1e-7)
+    x = x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)
+    x = x.to(getattr(torch, cfg.compute_dtype))
+    tall = x.size(1) > x.size(2)
+    x = x.mT if tall else x
+    coefficients = POLAR_EXPRESS if cfg.muon_polar_express else NEWTON_SCHULZ
+    for i in range(cfg.muon_backend_steps):
+        a, b, c = coefficients[min(i, len(coefficients) - 1)]
+        gram = x @ x.mT
+        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
+    return x.mT if tall else x
+
+
+def muon_update(part: Tensor, velocity: Tensor, clip: Tensor, momentum: Tensor, cfg: Config) -> None:
+    """Turn the gradients in `part` into their updates, in place, with Nesterov momentum."""
+    gradient = part.float() * clip
+    velocity.mul_(momentum).add_(gradient)
+    part.copy_(orthogonalise(gradient + momentum * velocity, cfg))
+
+
+class Muon:
+    """For the matrices of one shape and role. They are stacked, and each rank orthogonalises its part of the stack."""
+
+    def __init__(self, weights: list[Tensor], role: Role, job: Job) -> None:
+        self.weights = weights
+        self.role = role
+        self.job = job
+        each = math.ceil(len(weights) / job.world.size)
+        first = weights[0].detach()
+        self.momentum = first.new_zeros(each, *first.shape)
+        self.part = self.momentum.to(getattr(torch, job.cfg.compute_dtype), copy=True)
+        self.stack = self.part.new_zeros(each * job.world.size, *first.shape)  # The padding stays zero.
+
+    def start_reduce(self) -> Wait:
+        """Sum the ranks' gradients, each rank getting its own part."""
+        torch._foreach_copy_(self.stack[: len(self.weights)].unbind(), gradients(self.weights))
+        return self.job.world.start_scatter_sum(self.part, self.stack)
+
+    def decay(self, lr_scale: float) -> None:
+        torch._foreach_mul_(self.weights, 1 - lr_scale * self.role.lr * self.role.weight_decay)
+
+    def start_update(self, clip: Tensor, momentum: Tensor) -> Wait:
+        """Compute this rank's updates, and gather all of them into the stack."""
+        compiled(muon_update, self.job.cfg.compile)(self.part, self.momentum, clip, momentum, self.job.cfg)
+        return self.job.world.start_gather(self.stack, self.part)
+
+    def apply(self, lr_scale: float) -> None:
+        _, rows, columns = self.part.shape
+        lr = lr_scale * self.role.lr * max(1, rows / columns) ** 0.5
+        torch._foreach_add_(self.weights, self.stack[: len(self.weights)].float().unbind(), alpha=-lr)
+
+
+def gradients(weights: Iterable[Tensor]) -> list[Tensor]:
+    """Zeros stand in where this rank had no work, or the forward pass did not reach a weight."""
+    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
+
+
+def flat_gradient(weights: Sequence[Tensor]) -> Tensor:
+    return torch.cat([gradient.flatten() for gradient in gradients(weights)])
+
+
+def set_gradients(weights: Sequence[Tensor], flat: Tensor) -> None:
+    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights])):
+        weight.grad = part.view_as(weight)
+
+
+def clip_factor(length: Tensor, limit: float) -> Tensor:
+    return ((limit or math.inf) / (length + 1e-6)).clamp(max=1)
+
+
+class Optimizer:
+    """Gives each weight to the optimiser of its role. Every rank takes AdamW's step itself."""
+
+    def __init__(self, model: GPT, job: Job) -> None:
+        self.job = job
+        cfg = job.cfg
+        table = roles(cfg)
+        trained = {name: d for name, d in declarations(model, cfg).items() if d.weight.requires_grad}
+        stacks = sorted({(d.weight.shape, d.role) for d in trained.values() if table[d.role].optimizer == "muon"})
+        self.muons = [
+            Muon([d.weight for d in trained.values() if (d.weight.shape, d.role) == (shape, role)], table[role], job)
+            for shape, role in stacks
+        ]
+        self.replicated = {name: d.weight for name, d in trained.items() if table[d.role].optimizer != "muon"}
+        groups = []
+        for key, role in table.items():
+            if weights := [weight for name, weight in self.replicated.items() if trained[name].role == key]:
+                groups.append({"params": weights, "full_lr": role.lr, "weight_decay": role.weight_decay})
+        self.adam = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, fused=True)
+
+    @torch.no_grad()
+    def step(self, lr_scale: float, momentum: float) -> Tensor:
+        """Sum the ranks' gradients, clip once, and update. Returns the norm before clipping."""
+        cfg = self.job.cfg
+        replicated = list(self.replicated.values())
+        flat = flat_gradient(replicated).to(getattr(torch, cfg.compute_dtype))
+        waits = [self.job.world.start_sum(flat), *(muon.start_reduce() for muon in self.muons)]
+        for muon in self.muons:  # Work that needs no gradient hides the traffic.
+            muon.decay(lr_scale)
+        for wait in waits:
+            wait()
+
+        flat = flat.float()
+        length = self._gradient_norm(flat)
+        clip = clip_factor(length, cfg.grad_clip_norm)
+        carried = clip.new_full((), momentum)  # A tensor, since each new number would be a new graph.
+        waits = [muon.start_update(clip, carried) for muon in self.muons]  # One travels while the next is computed.
+
+        set_gradients(replicated, flat * clip)
+        for group in self.adam.param_groups:
+            group["lr"] = lr_scale * group["full_lr"]
+        self.adam.step()
+        for muon, wait in zip(self.muons, waits):
+            wait()
+            muon.apply(lr_scale)
+        return length
+
+    def _gradient_norm(self, flat: Tensor) -> Tensor:
+        lengths = torch._foreach_norm([muon.part for muon in self.muons], 2, torch.float32) if self.muons else []
+        sharded = torch.stack([flat.new_zeros(()), *lengths]).square().sum()
+        self.job.world.sum(sharded)
+        return (sharded + flat.square().sum()).sqrt()
+
+
+# ---- Schedule --------------------------------------------------------------------------------------------------------
+# Ranks that each trust their own clock leave the loop at different steps and hang. So everything here is a function
+# of the step and of one time that all ranks have agreed on.
+
+SWA_BELOW = 0.2  # The multiplier of the learning rate under which snapshots are averaged.
+
+
+class Plan(NamedTuple):
+    """All that changes from step to step. Warm-up compiles each mix of the fields that are not floats."""
+
+    progress: float
+    lr_scale: float
+    momentum: float
+    seq_len: int  # Of the ordinary shares. It must divide TRAIN_SEQ_LEN.
+    looped: bool
+    qat: bool
+    swa: bool
+
+
+def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
+    """Whichever of the clock and ITERATIONS binds first sets the pace."""
+    progress = min(1.0, max(step / max(1, cfg.iterations), seconds / cfg._loop_seconds))
+    # A warmdown is never longer than the run. Else a short run, or a slow first step, would start in its last phase.
+    lr_scale = min(1.0, max(warmdown(cfg, step, seconds, progress), 1 - progress, cfg.min_lr))
+    ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
+    return Plan(
+        progress=progress,
+        lr_scale=float(lr_scale),
+        momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
+        seq_len=cfg.train_seq_len,
+        looped=cfg.num_loops > 0 and progress >= cfg.enable_looping_at,
+        qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
+        swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
+    )
+
+
+def warmdown(cfg: Config, step: int, seconds: float, progress: float) -> float:
+    """What is left of the run, in lengths of its warmdown."""
+    if cfg.warmdown_frac:
+        return (1 - progress) / cfg.warmdown_frac
+    affordable = (cfg._loop_seconds - seconds) * step / seconds if step and seconds else math.inf
+    return min(cfg.iterations - step, affordable) / cfg.warmdown_iters if cfg.warmdown_iters else 1
+
+
+def out_of_time(cfg: Config, seconds: float, step_seconds: Sequence[float]) -> bool:
+    """Stop ahead of the limit, with room for a step twice as slow as the slowest recent one."""
+    return seconds + 2 * max(step_seconds[-10:], default=0) >= cfg._loop_seconds
+
+
+class Averages:
+    """The EMA and the SWA of the weights. What is exported is the mean of those that exist."""
+
+    def __init__(self, model: GPT, cfg: Config) -> None:
+        self.cfg = cfg
+        self.weights = weights_of(model)
+        self.means: dict[str, Weights] = {}
+        self.counts = {"ema": 0, "swa": 0}  # Steps so far in each one's phase.
+
+    def update(self, swa: bool) -> None:
+        if decay := self.cfg.ema_decay:
+            self.counts["ema"] += 1
+            # Bias-corrected: the plain form would leave much of the initial weights in a short run.
+            self._blend("ema", (1 - decay) / (1 - decay ** self.counts["ema"]))
+        if swa:
+            snapshots, since = divmod(self.counts["swa"], self.cfg.swa_every)
+            self.counts["swa"] += 1
+            if not since:
+                self._blend("swa", 1 / (snapshots + 1))
+
+    def _blend(self, kind: str, share: float) -> None:
+        if kind not in self.means:
+            self.means[kind] = {name: weight.clone() for name, weight in self.weights.items()}
+        torch._foreach_lerp_(list(self.means[kind].values()), list(self.weights.values()), share)
+
+    def result(self) -> Weights:
+        means = list(self.means.values()) or [self.weights]
+        return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in self.weights}
+
+
+# ---- Training --------------------------------------------------------------------------------------------------------
+
+
+class Trainer:
+    """All that a step changes, and so all that a checkpoint holds. A step is `batches`, `backward` and `update`."""
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        self.job = job
+        self.model = model.train()
+        self.qat = torch.zeros(2, device=job.world.device)
+        attach_qat(model, job.cfg, self.qat)
+        self.reset()
+
+    def reset(self) -> None:
+        self.optimizer = Optimizer(self.model, self.job)
+        self.averages = Averages(self.model, self.job.cfg)
+        self.step = 0
+        self.seconds = 0.0  # On the clock, as the ranks last agreed.
+        self.cursor = (0, 0)  # The place in the data.
+        self.qat_grid: float | None = None  # The export's coarseness, found when late QAT starts.
+
+    def batches(self, blocks: np.ndarray, plan: Plan) -> list[Batch]:
+        """This rank's microbatches of a step's text, which every rank holds whole."""
+        job, microbatches = step_layout(self.job, plan.seq_len)
+        return [cut_batch(job, blocks, positions, self.model.mask_id) for positions in microbatches]
+
+    def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
+        """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
+        cfg = self.job.cfg
+        self.qat[0].fill_(plan.qat)
+        self.qat[1].fill_(INT6_LEVELS / 2 ** (self.qat_grid or 0))
+        total = self.qat.new_zeros(())
+        for batch in batches:
+            losses = compiled(token_losses, cfg.compile)(self.model, batch, Pass(looped=plan.looped))
+            loss = losses.sum() / cfg.train_batch_tokens
+            loss.backward()
+            total += loss.detach()
+        return total
+
+    def update(self, plan: Plan) -> Tensor:
+        """Apply the gradient, and return its norm and the weights'."""
+        gradient_norm = self.optimizer.step(plan.lr_scale, plan.momentum)
+        self.model.zero_grad()
+        self.averages.update(plan.swa)
+        self.step += 1
+        weight_norm = torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()
+        return torch.stack([gradient_norm, weight_norm])
+
+
+class Loop:
+    """Steps until a limit, the target or an interrupt. Its `monitor` keeps the clock, the log and the checkpoints."""
+
+    def __init__(self, trainer: Trainer, loader: Loader, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
+        self.trainer = trainer
+        self.loader = loader
+        self.plan = plan_step(trainer.job.cfg, trainer.step, trainer.seconds)
+        self.upcoming = self._fetch()
+        self.monitor = Monitor(trainer, checkpoints, interrupts)  # This starts the clock.
+
+    def _fetch(self) -> tuple[np.ndarray, Cursor]:
+        return self.loader.take(self.trainer.cursor, self.trainer.job.cfg.train_batch_tokens // self.loader.block)
+
+    def run(self, validate: Callable[[], float], grid_search: GridSearch) -> str:
+        """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
+        trainer = self.trainer
+        monitor = self.monitor
+        cfg = self.trainer.job.cfg
+        while trainer.step < cfg.iterations:
+            if out_of_time(cfg, trainer.seconds, monitor.pace.steps):
+                return "wallclock_cap"
+            plan = plan_step(cfg, trainer.step, monitor.expected_seconds(np.median))
+            if plan.qat and trainer.qat_grid is None:
+                if monitor.find_qat_grid(grid_search):
+                    continue  # That took time.
+                plan = plan._replace(qat=False)  # Too late to find a grid, and on any other QAT is no use.
+            self.step(plan)
+            validates = cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations
+            monitor.catch_up(wholly=bool(validates))
+            if validates and not monitor.interrupted:
+                if validate() <= cfg.target_val_bpb:
+                    return "target_val_bpb"
+                monitor.clock.start(trainer.seconds)  # Validation is off the clock.
+            monitor.save_if_due()
+            if monitor.interrupted:
+                return "paused"
+        return "iterations"
+
+    def step(self, plan: Plan) -> None:
+        """Queue one step on the device, and load the next one's text while it works."""
+        trainer, world = self.trainer, self.trainer.job.world
+        self.plan = plan
+        self.monitor.announce(plan)
+        blocks, trainer.cursor = self.upcoming
+        batches = trainer.batches(blocks, plan)
+        began = world.stamp()
+        loss = trainer.backward(batches, plan)
+        computed = world.stamp()
+        norms = trainer.update(plan)
+        asked = time.perf_counter()
+        self.upcoming = self._fetch()
+        self.monitor.add(plan, torch.cat([loss[None], norms]), began, computed, waited=time.perf_counter() - asked)
+
+
+# ======================================================================================================================
+# That is all of training. You can stop reading here.
+# ======================================================================================================================
+
+# ---- Evaluation ------------------------------------------------------------------------------------------------------
+# Every mode is a list of spans that covers each target once. Target i is token i + 1, predicted at position i.
+
+STREAM_PIECE = 16  # Length of a piece of stream evaluation over EVAL_SEQ_LEN; the rotary table must reach that far.
+
+
+class Window(NamedTuple):
+    start: int  # First position that the model reads.
+    first: int  # First target that it scores.
+    end: int
+
+
+def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
+    """Cover the span's targets, the tail too. Each window but the first scores the last `stride` of its `length`."""
+    start = max(span.start, span.first + stride - length)
+    first = span.first
+    windows = []
+    while first < span.end:
+        windows.append(Window(start, first, min(start + length, span.end)))
+        start += stride
+        first = windows[-1].end
+    return windows
+
+
+def plan_document_windows(tokens: np.ndarray, bos_id: int, length: int, stride: int) -> list[Window]:
+    """Cover the targets so that each sees its document from the start, or else at least `length - stride` of it."""
+    starts = np.r_[0, np.flatnonzero(tokens == bos_id)]
+    first = 0
+    targets = len(tokens) - 1
+    windows = []
+    while first < targets:
+        document = int(starts[starts.searchsorted(first, side="right") - 1])
+        start = max(document, first + stride - length)
+        windows.append(Window(start, first, min(start + length, targets)))
+        first = windows[-1].end
+    return windows
+
+
+class Score(NamedTuple):
+    loss: float
+    bpb: float
+    seconds: float
+
+
+def bits_per_byte(nats: float, text_bytes: int) -> float:
+    return nats / math.log(2) / text_bytes
+
+
+class Scorecard:
+    """The loss of every target, with proof that each was scored once."""
+
+    def __init__(self, tokens: np.ndarray, world: World) -> None:
+        self.tokens = tokens
+        self.world = world
+        self.nats = torch.zeros(len(tokens) - 1, device=world.device)
+        self.visits = np.zeros(len(tokens) - 1, np.uint8)
+
+    def add(self, losses: Tensor, windows: Sequence[Window], skipped: int = 0) -> None:
+        """`losses` lacks the first `skipped` positions of each window."""
+        for row, (start, first, end) in zip(losses.detach(), windows):
+            self.nats[first:end] = row[first - start - skipped : end - start - skipped]
+            self.visits[first:end] += 1
+
+    def close(self) -> Tensor:
+        visits = torch.from_numpy(self.visits).to(self.world.device)
+        self.world.sum(visits)
+        self.world.sum(self.nats)
+        if not (visits == 1).all():
+            raise AssertionError("a target was skipped or scored twice")
+        return self.nats
+
+
+def window_batch(model: GPT, tokens: np.ndarray, windows: Sequence[Window], rows: int, length: int) -> Batch:
+    inputs = np.full((rows, length), int(model.bos_id == 0))  # Padding must not look like many documents.
+    targets = np.full((rows, length), -1)
+    for row, (start, first, end) in enumerate(windows):
+        inputs[row, : end - start] = tokens[start:end]
+        targets[row, first - start : end - start] = tokens[first + 1 : end + 1]
+    return make_batch(inputs, targets, model.mask_id, model.rotation.device)
+
+
+def last_positions(x: Tensor, count: int) -> Tensor:
+    """Of x [B, T, ...]; 0 keeps all. Compiled, a slice would need another graph for the length that it takes whole."""
+    if count and torch.compiler.is_compiling():
+        return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)]
+    return x[:, -count:]
+
+
+class ScoringGraph(NamedTuple):
+    """A graph that scores, for the rehearsal to probe."""
+
+    model: GPT
+    rows: int
+    length: int
+    how: Pass
+    losses: Callable[[Batch], Tensor]
+
+
+class Evaluator(abc.ABC):
+    """One way to give every target its context, with all that the rest of a run needs to know of it."""
+
+    label: ClassVar[str]  # In the log's lines of scores.
+    remedy: ClassVar[str] = "Lower EVAL_SEQ_LEN"  # For when it would overrun MAX_EVAL_SECONDS.
+    graphs: ClassVar[int] = 1
+    needs_documents: ClassVar[bool] = False
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        self.job = job
+        self.cfg = job.cfg
+        self.model = model.eval()
+
+    @staticmethod
+    def fault(cfg: Config) -> str:
+        """What is wrong with these settings for it, if anything."""
+        return ""
+
+    @abc.abstractmethod
+    def score(self, card: Scorecard) -> int:
+        """Enter this rank's targets. Returns how many of all ranks' were scored frozen for lack of time."""
+
+    @abc.abstractmethod
+    def work(self, tokens: np.ndarray) -> float:
+        """The positions that the busiest rank puts through the model, which the time follows."""
+
+    @abc.abstractmethod
+    def rehearsal_tokens(self) -> np.ndarray:
+        """Random text that gives every rank a full batch, and then a tail."""
+
+    @abc.abstractmethod
+    def scoring_graph(self) -> ScoringGraph:
+        """The graph whose losses become the score."""
+
+
+class Plain(Evaluator):
+    """The frozen model on consecutive pieces. The other frozen modes differ only in their windows."""
+
+    label = "roundtrip"
+
+    def __init__(self, job: Job, model: GPT, most_rows: int = 2**62) -> None:
+        super().__init__(job, model)
+        self.length, self.stride, self.how = self.geometry(job.cfg.eval_seq_len)
+        self.rows = max(1, min(most_rows, job.cfg.micro_batch_tokens // self.length))
+
+    def geometry(self, context: int) -> tuple[int, int, Pass]:
+        """A window's length, the distance to the next, and the pass."""
+        return context, context, Pass()
+
+    def windows(self, tokens: np.ndarray) -> list[Window]:
+        return plan_windows(Window(0, 0, len(tokens) - 1), self.length, self.stride)
+
+    def batch_losses(self, batch: Batch) -> Tensor:
+        return compiled(token_losses, self.cfg.compile)(self.model, batch, self.how)
+
+    def losses(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Sequence[Window]]]:
+        for at in range(0, len(windows), self.rows):
+            some = windows[at : at + self.rows]
+            # Compiled code sees one shape, however short the tail is.
+            shape = (self.rows, self.length) if self.cfg.compile else (len(some), max(w.end - w.start for w in some))
+            yield self.batch_losses(window_batch(self.model, tokens, some, *shape)), some
+
+    @torch.no_grad()
+    def score_windows(self, card: Scorecard, windows: Sequence[Window], shown: bool = False) -> None:
+        for i, (losses, some) in enumerate(self.losses(card.tokens, windows)):
+            card.add(losses, some)
+            if shown:
+                self.job.log.progress("evaluation", i * self.rows / len(windows))
+
+    def score(self, card: Scorecard) -> int:
+        world = self.job.world
+        self.score_windows(card, self.windows(card.tokens)[world.rank :: world.size], shown=True)
+        return 0
+
+    def work(self, tokens: np.ndarray) -> float:
+        windows = math.ceil(len(self.windows(tokens)) / self.job.world.size)
+        padding = -windows % self.rows if self.cfg.compile else 0
+        return (windows + padding) * self.length
+
+    def rehearsal_tokens(self, at_least: int = 0) -> np.ndarray:
+        count = max(at_least, self.length + (self.rows * self.job.world.size - 1) * self.stride + 2)
+        return random_tokens(self.cfg, self.model.bos_id, count, count // 500)
+
+    def scoring_graph(self) -> ScoringGraph:
+        return ScoringGraph(self.model, self.rows, self.length, self.how, torch.no_grad()(self.batch_losses))
+
+
+class Sliding(Plain):
+    label = "sliding_window"
+    remedy = "Raise EVAL_STRIDE, or set EVAL_MODE=stream"
+
+    @staticmethod
+    def fault(cfg: Config) -> str:
+        return "EVAL_STRIDE must be at most EVAL_SEQ_LEN." if cfg.eval_stride > cfg.eval_seq_len else ""
+
+    def geometry(self, context: int) -> tuple[int, int, Pass]:
+        return context, self.cfg.eval_stride, Pass()
+
+
+class Stream(Plain):
+    """Long pieces, in which no layer looks back further than the context.
+
+    Under document masks every query trains with its segment's first key in sight, and heads may rest on that key. A
+    lookback would take it away, so such a model streams in windows that start where documents do.
+    """
+
+    label = "stream"
+
+    def geometry(self, context: int) -> tuple[int, int, Pass]:
+        if self.model.cfg.doc_mask:
+            return context, max(1, context // 4), Pass()
+        piece = STREAM_PIECE * context
+        lookback = context - 1
+        return piece, piece - lookback, Pass(lookback=lookback)
+
+    def windows(self, tokens: np.ndarray) -> list[Window]:
+        if self.model.cfg.doc_mask:
+            return plan_document_windows(tokens, self.model.bos_id, self.length, self.stride)
+        return super().windows(tokens)
+
+
+class Budget:
+    """Says when test-time training must stop, so that the rest can be scored frozen inside MAX_EVAL_SECONDS."""
+
+    def __init__(self, job: Job, frozen: Plain) -> None:
+        self.start = job.world.now()
+        self.limit = job.cfg.max_eval_seconds or math.inf
+        self.rows = frozen.rows
+        blank = Scorecard(np.zeros(frozen.length + 1, int), job.world)
+        frozen.score_windows(blank, [Window(0, 0, frozen.length)] * frozen.rows)
+        self.checked = job.world.now()
+        self.batch_seconds = self.checked - self.start
+        self.longest_step = 0.0
+
+    def allows_step(self, frozen_windows: float) -> bool:
+        now = time.perf_counter()
+        self.longest_step = max(0.9 * self.longest_step, now - self.checked)
+        self.checked = now
+        rest = 1.25 * (frozen_windows / self.rows + 2) * self.batch_seconds
+        return now - self.start + 2 * self.longest_step + rest < 0.97 * self.limit
+
+
+class Sgd(Evaluator):
+    """Go through the stream in chunks, training all weights on each after scoring it. This changes the model."""
+
+    label = "ttt_sgd"
+    remedy = "It will stop adapting early. Lower TTT_EPOCHS"
+    graphs = 2
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        super().__init__(job, model)
+        cfg = job.cfg
+        self.frozen = FROZEN[cfg.eval_mode](job, model)
+        self.learner = Plain(job, model, math.ceil(cfg.ttt_chunk_tokens / (cfg.eval_seq_len * job.world.size)))
+
+    def score(self, card: Scorecard) -> int:
+        cfg, world = self.cfg, self.job.world
+        targets = len(card.nats)
+        windows = self.frozen.windows(card.tokens)
+        budget = Budget(self.job, self.frozen)
+        sgd = torch.optim.SGD(self.model.parameters(), cfg.ttt_lr, momentum=cfg.ttt_momentum)
+        done = 0
+        for _, group in itertools.groupby(windows, lambda window: window.first // cfg.ttt_chunk_tokens):
+            chunk = list(group)
+            # Score first: only scored targets may be learned from.
+            self.frozen.score_windows(card, chunk[world.rank :: world.size])
+            done += len(chunk)
+            in_time = world.gather_numbers(budget.allows_step((len(windows) - done) / world.size)).all()
+            if done == len(windows) or not in_time:
+                break
+            sgd.param_groups[0]["lr"] = cfg.ttt_lr * (1 + math.cos(math.pi * chunk[0].first / targets)) / 2
+            self.learn(card.tokens, chunk[0].first, chunk[-1].end, sgd)
+            self.job.log.progress("sgd evaluation", done / len(windows))
+        self.frozen.score_windows(card, windows[done + world.rank :: world.size])
+        return targets - chunk[-1].end
+
+    def learn(self, tokens: np.ndarray, first: int, end: int, sgd: torch.optim.SGD) -> None:
+        world = self.job.world
+        weights = list(self.model.parameters())
+        windows = plan_windows(Window(first, first, end), self.learner.length, self.learner.stride)
+        for _ in range(self.cfg.ttt_epochs):
+            for losses, _ in self.learner.losses(tokens, windows[world.rank :: world.size]):
+                (losses.sum() / (end - first)).backward()
+            flat = flat_gradient(weights)
+            world.sum(flat)
+            set_gradients(weights, flat * clip_factor(flat.norm(), 1))
+            sgd.step()
+            sgd.zero_grad()
+
+    def work(self, tokens: np.ndarray) -> float:
+        learned = self.cfg.ttt_epochs * len(tokens) / self.job.world.size
+        return self.frozen.work(tokens) + 3 * learned  # A step costs three forward passes.
+
+    def rehearsal_tokens(self) -> np.ndarray:
+        return self.frozen.rehearsal_tokens(at_least=self.frozen.length + 2 * self.cfg.ttt_chunk_tokens)
+
+    def scoring_graph(self) -> ScoringGraph:
+        return self.frozen.scoring_graph()
+
+
+class Adapter(nn.Module):
+    """Wraps a module and adds each document's own low-rank function of its input x [documents, T, D]."""
+
+    def __init__(self, base: nn.Module, d_out: int, documents: int, cfg: Config, generator: torch.Generator) -> None:
+        super().__init__()
+        self.base = base
+        self.gain = cfg.ttt_lora_alpha / cfg.ttt_lora_rank
+        # Every document starts from the same values, so its score does not depend on its neighbours.
+        self.initial = (2 * torch.rand(cfg.model_dim, cfg.ttt_lora_rank, generator=generator) - 1) / cfg.model_dim**0.5
+        self.down = filled(0, documents, *self.initial.shape)
+        self.up = filled(0, documents, cfg.ttt_lora_rank, d_out)
+
+    @torch.no_grad()
+    def reset(self) -> None:
+        self.down.copy_(self.initial.to(self.down.device))
+        self.up.zero_()
+
+    def forward(self, x: Tensor, *rest: object, **options: Any) -> Tensor:
+        down = self.down[: x.size(0)]
+        up = self.up[: x.size(0)]
+        if "scale" in options:
+            up = options["scale"] * up
+        correction = torch.bmm(self.gain * torch.bmm(x, down.to(x.dtype)), up.to(x.dtype))
+        return self.base(x, *rest, **options) + correction
+
+
+def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
+    """A frozen copy in which each pass through a layer has adapters of its own."""
+    adapted: Any = model.unrolled().requires_grad_(False)
+    adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
+    adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
+    wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
+    for block in adapted.blocks:
+        for name in "qkv" if cfg.ttt_k_lora else "qv":
+            base = getattr(block.attn, name)
+            setattr(block.attn, name, wrap(base, len(base.weight)))
+        block.attn = wrap(block.attn, cfg.model_dim)
+        block.mlp = wrap(block.mlp, cfg.model_dim)
+    adapted.head = wrap(adapted.head, cfg.vocab_size)
+    return adapted.to(model.rotation.device).eval()
+
+
+def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
+    """Longest first. A document's last target is the marker that opens the next."""
+    edges = np.unique(np.r_[0, np.flatnonzero(tokens == bos_id), len(tokens) - 1]).tolist()
+    return sorted((Window(a, a, b) for a, b in itertools.pairwise(edges)), key=lambda span: span.start - span.end)
+
+
+class Lora(Evaluator):
+    """Adapt to each document alone, from scratch, with documents side by side."""
+
+    label = "ttt_lora"
+    remedy = "It will stop adapting early. Raise TTT_CHUNK_SIZE"
+    graphs = 3  # The compiler may split the range of its shapes.
+    needs_documents = True
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        super().__init__(job, model)
+        self.frozen = Plain(job, model)
+        self.frozen_stride = job.cfg.eval_seq_len // 2
+        self.rows = min(job.cfg.ttt_batch_size, self.frozen.rows)
+        self.how = Pass(last=job.cfg.ttt_chunk_size)
+
+    @staticmethod
+    def fault(cfg: Config) -> str:
+        return "TTT_CHUNK_SIZE must be at most EVAL_SEQ_LEN." if cfg.ttt_chunk_size > cfg.eval_seq_len else ""
+
+    def score(self, card: Scorecard) -> int:
+        world = self.job.world
+        budget = Budget(self.job, self.frozen)
+        adapted = with_adapters(self.model, self.cfg, self.rows)
+        waiting = split_documents(card.tokens, self.model.bos_id)[world.rank :: world.size]
+        active: list[Window] = []
+        total = later = self.frozen_windows(waiting)
+        while waiting and not active and budget.allows_step(later):
+            documents = waiting[: self.rows]
+            waiting = waiting[self.rows :]
+            later -= self.frozen_windows(documents)
+            for active in self.adapt(adapted, card, documents):
+                left = later + self.frozen_windows(active)
+                self.job.log.progress("lora evaluation", 1 - left / total)
+                if not budget.allows_step(left):
+                    break
+        rest = active + waiting
+        windows = [window for span in rest for window in plan_windows(span, self.frozen.length, self.frozen_stride)]
+        self.frozen.score_windows(card, windows)
+        return int(world.gather_numbers(sum(span.end - span.first for span in rest)).sum())
+
+    def frozen_windows(self, spans: list[Window]) -> int:
+        return sum((span.end - span.first) // self.frozen_stride + 1 for span in spans)
+
+    def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
+        """Score a chunk of each document, then take a step. After each, yield what is left of the documents."""
+        cfg, size = self.cfg, self.cfg.ttt_chunk_size
+        for module in adapted.modules():
+            if isinstance(module, Adapter):
+                module.reset()
+        weights = [weight for weight in adapted.parameters() if weight.requires_grad]
+        betas = 0.0, cfg.ttt_beta2
+        adam = torch.optim.AdamW(weights, cfg.ttt_lora_lr, betas, 1e-10, cfg.ttt_weight_decay, fused=True)
+        for reach in range(size, spans[0].end - spans[0].start + size, size):
+            length = min(reach, cfg.eval_seq_len)
+            windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
+            rows = max(len(windows), min(2, self.rows))  # A single row would need a graph of its own.
+            losses = self.batch_losses(adapted, window_batch(adapted, card.tokens, windows, rows, length))
+            card.add(losses, windows, length - size)  # Score first: only scored targets may be learned from.
+            losses.mean(1).sum().backward()
+            adam.step()
+            adam.zero_grad()
+            # Longest first, so the documents that go on keep their rows.
+            spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
+            yield spans
+
+    def batch_losses(self, adapted: GPT, batch: Batch) -> Tensor:
+        for tensor, dim in itertools.product((batch.inputs, batch.targets), (0, 1)):
+            torch._dynamo.maybe_mark_dynamic(tensor, dim)
+        # The chunked back end loops over the length in Python, which would mean a graph for each length.
+        return compiled(token_losses, self.cfg.compile and self.cfg.attention != "chunked")(adapted, batch, self.how)
+
+    def work(self, tokens: np.ndarray) -> float:
+        size = self.cfg.ttt_chunk_size
+        documents = split_documents(tokens, self.model.bos_id)[:: self.job.world.size]
+        reaches = (np.arange(span.start, span.end, size) - span.start + size for span in documents)
+        return sum(float(reach.clip(max=self.cfg.eval_seq_len).sum()) for reach in reaches)
+
+    def rehearsal_tokens(self) -> np.ndarray:
+        """On each rank, one document goes on after the others have ended."""
+        cfg, ranks = self.cfg, self.job.world.size
+        lengths = [cfg.eval_seq_len + 2 * cfg.ttt_chunk_size] * ranks + [cfg.eval_seq_len] * (self.rows - 1) * ranks
+        starts = np.cumsum([0, *lengths])
+        tokens = random_tokens(cfg, self.model.bos_id, starts[-1] + 1, 0)
+        tokens[starts] = self.model.bos_id
+        return tokens
+
+    def scoring_graph(self) -> ScoringGraph:
+        adapted = with_adapters(
+            self.model, self.cfg, self.rows
+        )  # Its adapters add nothing, but they read one position.
+        losses = functools.partial(self.batch_losses, adapted)
+        return ScoringGraph(adapted, self.rows, self.cfg.eval_seq_len, self.how, losses)
+
+
+FROZEN: dict[str, type[Plain]] = {"plain": Plain, "sliding": Sliding, "stream": Stream}  # By EVAL_MODE.
+EVALUATORS: dict[str, type[Evaluator]] = {**FROZEN, "sgd": Sgd, "lora": Lora}  # And by TTT_MODE.
+
+
+def final_mode(cfg: Config) -> str:
+    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+
+
+def reported_modes(cfg: Config) -> list[str]:
+    return list(dict.fromkeys(["plain", final_mode(cfg)]))
+
+
+def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor:
+    """The nats of every target, on every rank. `mode` is a key of EVALUATORS."""
+    card = Scorecard(tokens, job.world)
+    if frozen := EVALUATORS[mode](job, model).score(card):
+        job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
+    return card.close()
+
+
+def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
+    start = job.world.now()
+    losses = target_losses(job, model, data.val, mode)
+    nats = losses.sum(dtype=torch.float64).item()
+    need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
+    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
+
+
+# ---- Export ----------------------------------------------------------------------------------------------------------
+# Both methods round every matrix at a coarseness that one number sets, and search for the finest one that fits.
+# docs/export.md has the derivation and the file format.
+
+Curvature = dict[str, list[Tensor]]  # By matrix: [H] from its inputs, or [G, H] from its gradients.
+Levels = Mapping[str, int]  # By tensor, those of its role.
+ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 1
+PREAMBLE = struct.Struct("<4sII")  # Magic, version, bytes of the header.
+TRELLIS_HEAD = struct.Struct("<3f2I")  # Price, least and greatest step, largest code, bytes of the factors.
+INPUT_DAMPING, GRADIENT_DAMPING = 0.01, 0.1
+
+
+def saved_weights(model: GPT) -> Weights:
+    declared = declarations(model, model.cfg)
+    return {name: weight for name, weight in weights_of(model).items() if not declared[name].training_only}
+
+
+def export_levels(model: GPT) -> dict[str, int]:
+    table = roles(model.cfg)
+    return {name: table[d.role].levels for name, d in declarations(model, model.cfg).items() if not d.training_only}
+
+
+def outline(cfg: Config) -> GPT:
+    """The model with no memory behind its weights."""
+    with torch.device("meta"):
+        return GPT(cfg)
+
+
+def weight_shapes(cfg: Config) -> dict[str, list[int]]:
+    return {name: list(weight.shape) for name, weight in saved_weights(outline(cfg)).items()}
+
+
+def int6_layers(model: nn.Module, cfg: Config) -> dict[str, nn.Module]:
+    """By the name of its weight, each linear layer that int6 rounds on its grid."""
+    table = roles(cfg)
+    saved = [
+        name
+        for name, d in declarations(model, cfg).items()
+        if table[d.role].levels == INT6_LEVELS and not d.training_only
+    ]
+    owners = {name: model.get_submodule(name.rpartition(".")[0]) for name in saved}
+    return {name: owner for name, owner in owners.items() if isinstance(owner, (Linear, nn.Linear))}
+
+
+def attach_qat(model: nn.Module, cfg: Config, qat: Tensor) -> None:
+    for layer in int6_layers(model, cfg).values():
+        if isinstance(layer, Linear) and cfg._late_qat:
+            layer.qat = qat
+
+
+def input_curvature(layers: Mapping[str, Any], passes: Iterable[Tensor]) -> Curvature:
+    """GPTQ's H, the sum of x x^T over each layer's inputs, in the forward passes that iterating over `passes` makes."""
+    curvature = {name: [layer.weight.new_zeros([layer.weight.size(1)] * 2)] for name, layer in layers.items()}
+
+    def observe(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
+        x = inputs[0].flatten(0, -2).float()
+        curvature[name][0].addmm_(x.T, x)
+
+    hooks = [layer.register_forward_pre_hook(functools.partial(observe, name)) for name, layer in layers.items()]
+    with torch.no_grad():
+        for _ in passes:
+            pass
+    for hook in hooks:
+        hook.remove()
+    return curvature
+
+
+def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor]) -> Curvature:
+    """G and H, sums of D D^T and D^T D over gradients D. That needs no hook and suits tied and looped weights."""
+    curvature = {name: [weight.new_zeros(n, n) for n in weight.shape] for name, weight in matrices.items()}
+    for loss in losses:
+        grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()), materialize_grads=True)
+        for (rows, columns), grad in zip(curvature.values(), grads):
+            add_outer_product(rows, grad)
+            add_outer_product(columns, grad.T)
+    return curvature
+
+
+def add_outer_product(total: Tensor, grad: Tensor) -> None:
+    """Add grad @ grad.T with its trace kept but its columns evened out, or a few loud ones would decide it all."""
+    energy = grad.square().sum(0)
+    weight = 1 / (energy + 0.1 * energy.mean() + 1e-30)
+    total.addmm_(grad * (weight * (energy.sum() / (weight @ energy + 1e-30))), grad.T)
+
+
+def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
+    """Losses of logits on labels drawn from them. Their gradients give the curvature of the KL divergence."""
+    generator = torch.Generator().manual_seed(0)
+    for logits in passes:
+        totals = softcap(logits.detach(), cap).softmax(-1).cumsum(-1)
+        draws = torch.rand(*logits.shape[:2], 1, generator=generator).to(logits.device) * totals[..., -1:]
+        yield cross_entropy(logits, torch.searchsorted(totals, draws)[..., 0], cap)
+
+
+def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curvature:
+    model = copy.copy(model.eval())
+    model.ops = PLAIN  # And eager: hooks see a Linear neither inside a kernel nor in compiled code.
+    return CODERS[method].curvature(model, (model(batch.inputs, batch.bounds) for batch in batches))
+
+
+def calibration_rows(cfg: Config) -> int:
+    return max(1, 1024 // cfg.train_seq_len)
+
+
+def calibration_sequences(loader: Loader, cursor: Cursor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Inputs and targets of each training sequence after `cursor`, loaded only when it is asked for."""
+    while True:
+        block, cursor = loader.take(cursor, 1)
+        yield from zip(*cut_sequences(block, loader.cfg.train_seq_len))
+
+
+def calibrate(
+    job: Job, model: GPT, loader: Loader, cursor: Cursor, allowed: float, cost: float
+) -> tuple[Curvature, float]:
+    """Curvature from the training data after `cursor`, and the seconds it took. `cost` is a guess at a microbatch's."""
+    cfg = job.cfg
+    world = job.world
+    wanted = job.cfg.gptq_calibration_batches
+    loader.take(cursor, 1)  # Only after a restart does this wait, for shards that training had in memory.
+    clock = Clock(world, 0)
+    taken = 0
+
+    def batches() -> Iterator[Batch]:
+        nonlocal taken
+        sequences = calibration_sequences(loader, cursor)
+        slowest = cost
+        for index in range(wanted):
+            if clock.read() + 2 * slowest > allowed:
+                return
+            began = world.now()
+            inputs, targets = zip(*itertools.islice(sequences, calibration_rows(cfg)))
+            if index % world.size == world.rank:
+                yield make_batch(np.stack(inputs), np.stack(targets), model.mask_id, world.device)
+                taken += 1
+            slowest = max(slowest, world.now() - began)
+            job.log.progress("calibration", index / wanted)
+
+    curvature = measure_curvature(model, batches(), cfg.export)
+    ranks = world.gather_numbers(taken, clock.read())
+    total = int(ranks[:, 0].sum())
+    seconds = float(ranks[:, 1].max())
+    job.log(f"calibration: batches:{total}/{wanted} on_clock:{1000 * seconds:.0f}ms")
+    if total < wanted:
+        capped = 1000 * allowed >= cfg.gptq_reserve_ms
+        advice = "A larger GPTQ_RESERVE_MS would give a better export." if capped else "The machine slowed down."
+        job.log.warn(f"calibration ran out of time. {advice}")
+    for side in itertools.chain(*curvature.values()):
+        world.sum(side.div_(max(1, total)))
+    return curvature if total else {}, seconds
+
+
+def factorise(curvature: Tensor, damping: float, notes: list[str]) -> tuple[Tensor, Tensor] | None:
+    """Write it as L^T diag(reach)^-2 L and return (L, reach), or None for the identity to stand in.
+
+    L is unit lower triangular. Row i says how the errors before entry i shift its target, and `reach` is the error
+    there that costs one unit of damage.
+    """
+    mean = curvature.diagonal().mean()
+    for boost in (1, 10, 100) if 0 < mean < math.inf else ():
+        damped = curvature.flip(0, 1).double()
+        damped.diagonal().add_(boost * damping * mean)
+        root, failed = torch.linalg.cholesky_ex(damped)
+        if not failed and root.isfinite().all():
+            notes += [f"curvature needed {boost} times the damping"] * (boost > 1)
+            root = root.float().flip(0, 1)
+            return (root / root.diagonal()).T.contiguous(), 1 / root.diagonal()
+    notes.append("curvature is zero or not positive definite, so the identity stands in")
+    return None
+
+
+def deflate(*arrays: np.ndarray) -> bytes:
+    """Huffman coding alone: rounded weights have no repeats to find, and looking for them costs bytes and time.
+
+    The low and the high bytes of each array get a block, and so a code, of their own.
+    """
+    packer = zlib.compressobj(9, wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
+    planes = [plane for x in arrays for plane in np.ascontiguousarray(x).reshape(-1, 1).view(np.uint8).T]
+    return b"".join(packer.compress(plane.tobytes()) + packer.flush(zlib.Z_BLOCK) for plane in planes) + packer.flush()
+
+
+def inflate(blob: bytes, *layout: tuple[str, int]) -> list[np.ndarray]:
+    """The arrays that `deflate` took, given the type and the length of each."""
+    sizes = [np.dtype(dtype).itemsize * count for dtype, count in layout]
+    raw = np.frombuffer(zlib.decompressobj(-15).decompress(blob, max(1, sum(sizes))), np.uint8)
+    parts = np.split(raw, np.cumsum(sizes)[:-1])
+    return [x.reshape(np.dtype(dtype).itemsize, n).T.copy().view(dtype)[:, 0] for x, (dtype, n) in zip(parts, layout)]
+
+
+class Packed(NamedTuple):
+    kind: str  # Its key in DECODERS.
+    blob: bytes
+    checksum: int  # Of the float32 values that the encoder meant.
+    damage: float | None = None  # Predicted loss, in nats a token.
+
+
+def fingerprint(values: np.ndarray) -> int:
+    return zlib.crc32(values.astype("<f4").tobytes())
+
+
+def pack_small(weight: Tensor) -> Packed:
+    values = weight.cpu().clamp(-65504, 65504).numpy().astype("<f2")
+    return Packed("float16", deflate(values), fingerprint(values))
+
+
+def round_gptq(weight: Tensor, steps: Tensor, levels: float, lower: Tensor) -> Tensor:
+    """Round column by column, each making up for the errors before it."""
+    exact = (weight / steps).T.contiguous()
+    codes = torch.empty_like(exact)
+    errors = torch.empty_like(exact)
+    for a in range(0, len(exact), 128):  # Blocks turn most of the work into matrix products.
+        targets = exact[a : a + 128] + lower[a : a + 128, :a] @ errors[:a]
+        for j, target in enumerate(targets, a):
+            codes[j] = target.addmv(errors[a:j].T, lower[j, a:j]).round_().clamp_(-levels, levels)
+            torch.sub(exact[j], codes[j], out=errors[j])
+    return codes.T
+
+
+class RowCoder:
+    """EXPORT=int6: a step for each row, GPTQ where there is curvature, and Huffman coding."""
+
+    has_grid = True  # Known before the model is finished, so that late QAT can train on it.
+    offset = None
+
+    @staticmethod
+    def curvature(model: GPT, passes: Iterable[Tensor]) -> Curvature:
+        return input_curvature(int6_layers(model, model.cfg), passes)
+
+    @staticmethod
+    def coarseness_for(bits: float) -> float:
+        return 0.0  # Its natural steps, which it only ever widens.
+
+    @staticmethod
+    def threads() -> int:
+        return 1  # Its work is torch's, which has threads of its own.
+
+    def __init__(self, weight: Tensor, curvature: list[Tensor] | None, levels: float) -> None:
+        self.weight = weight
+        self.levels = levels
+        self.notes: list[str] = []
+        self.factors = None
+        if curvature:
+            self.order = curvature[0].diagonal().argsort(descending=True, stable=True)
+            self.factors = factorise(curvature[0][self.order][:, self.order], INPUT_DAMPING, self.notes)
+
+    def codes_on(self, steps: Tensor) -> Tensor:
+        if not self.factors:
+            return (self.weight / steps).round().clamp(-self.levels, self.levels)
+        return round_gptq(self.weight[:, self.order], steps, self.levels, self.factors[0])[:, self.order.argsort()]
+
+    def encode(self, coarseness: float, _: float) -> Packed:
+        steps = row_steps(self.weight, self.levels / 2**coarseness)
+        codes = self.codes_on(steps).to(torch.int8).cpu().numpy()
+        scales = steps.cpu().numpy()
+        return Packed("rows", deflate((scales.view("<u4") >> 16).astype("<u2"), codes), fingerprint(codes * scales))
+
+
+def decode_rows(blob: bytes, shape: list[int]) -> np.ndarray:
+    steps, codes = inflate(blob, ("<u2", shape[0]), ("i1", math.prod(shape)))
+    return codes.reshape(shape) * (steps.astype("<u4") << 16).view("<f4")[:, None]
+
+
+TRELLIS_CODE = (0o103, 0o24)  # Parity checks of Ungerboeck's 64-state code. The artifact format depends on them.
+
+
+def trellis_successors() -> np.ndarray:
+    """State s offers the levels 2k + (s & 1); taking k leads to state [s, k & 1]."""
+    feedback, tap = TRELLIS_CODE
+    count = 1 << (feedback.bit_length() - 1)
+    states = np.arange(count)[:, None]
+    fed_back = (states & 1) * feedback
+    taken = np.arange(2) * tap
+    return (states ^ fed_back ^ taken) >> 1
+
+
+def trellis_branches() -> np.ndarray:
+    """For each state, the two ways into it, each as 4 * (the state before) + (its level mod 4)."""
+    ways = np.argsort(trellis_successors().ravel(), kind="stable").reshape(-1, 2)
+    before, parity = np.divmod(ways, 2)
+    level = 2 * parity + (before & 1)
+    return (4 * before + level).astype(np.uint32)
+
+
+def viterbi(targets: np.ndarray, branches: np.ndarray) -> np.ndarray:
+    """The levels, on a path from state 0, with the least squared error. Runs under numba."""
+    count = len(targets)
+    states = len(branches)
+    cost = np.full(states, 1e30, np.float32)
+    ahead = np.empty(states, np.float32)
+    miss = np.empty(4, np.float32)
+    took = np.empty((count, states), np.uint8)
+    levels = np.empty(count, np.int32)
+    cost[0] = 0
+    for i in range(count):
+        for residue in range(4):
+            miss[residue] = (targets[i] - residue - 4 * np.rint((targets[i] - residue) / 4)) ** 2
+        for state in range(states):
+            a = branches[state, 0]
+            b = branches[state, 1]
+            cost_a = cost[a >> 2] + miss[a & 3]
+            cost_b = cost[b >> 2] + miss[b & 3]
+            ahead[state] = min(cost_a, cost_b)
+            took[i, state] = cost_b < cost_a
+        cost, ahead = ahead, cost
+    at = cost.argmin()
+    for i in range(count - 1, -1, -1):
+        branch = np.int64(branches[at, took[i, at]])
+        at = branch >> 2
+        levels[i] = (branch & 3) + 4 * np.rint((targets[i] - (branch & 3)) / 4)
+    return levels
+
+
+def round_trellis(
+    weight: np.ndarray, steps: np.ndarray, left: np.ndarray, right: np.ndarray, branches: np.ndarray, search: Any
+) -> tuple[np.ndarray, np.ndarray]:
+    """Two-sided GPTQ: the levels, and the residual left @ error @ right.T. Runs under numba.
+
+    An entry depends only on those above it and to its left, so each anti-diagonal is rounded at once, as one path.
+    """
+    m, n = weight.shape
+    levels = np.empty((m, n), np.int32)
+    error = np.empty_like(weight)
+    residual = np.empty_like(weight)
+    carried = np.empty((n, m), np.float32)  # (error @ right.T).T, so that both sums below read contiguous memory.
+    targets = np.empty(m, np.float32)
+    for diagonal in range(m + n - 1):
+        low = max(0, diagonal - n + 1)
+        high = min(m, diagonal + 1)
+        for i in range(low, high):
+            j = diagonal - i
+            along = np.float32(0)
+            down = np.float32(0)
+            for k in range(j):
+                along += error[i, k] * right[j, k]
+            for k in range(i):
+                down += left[i, k] * carried[j, k]
+            carried[j, i] = along
+            targets[i] = max(-1e6, min(1e6, (weight[i, j] + along + down) / steps[i, j]))
+        path = search(targets[low:high], branches)
+        for i in range(low, high):
+            j = diagonal - i
+            level = path[i - low]
+            levels[i, j] = level
+            error[i, j] = weight[i, j] - steps[i, j] * level
+            residual[i, j] = steps[i, j] * (targets[i] - level)
+            carried[j, i] += error[i, j]
+    return levels, residual
+
+
+@functools.cache
+def jitted(function: Callable[..., Any]) -> Any:
+    return library("numba").njit(nogil=True, fastmath=True)(function)
+
+
+def replay_levels(codes: np.ndarray) -> np.ndarray:
+    """Walk all anti-diagonals at once, a row at a time, to learn the parity that each code leaves out."""
+    successors = trellis_successors()
+    m, n = codes.shape
+    states = np.zeros(m + n, int)
+    levels = np.empty_like(codes)
+    for i, row in enumerate(codes):
+        levels[i] = 2 * row + (states[i : i + n] & 1)
+        states[i : i + n] = successors[states[i : i + n], row & 1]
+    return levels
+
+
+# The decoder must repeat the encoder's numbers to the bit on any machine. So they come from stored integers and this
+# table by multiplication and division, which IEEE 754 fixes, and never from pow or exp, which it does not.
+EIGHTH_OCTAVES = (1.0, 1.0905077, 1.1892071, 1.2968396, 1.4142135, 1.5422108, 1.6817929, 1.8340081)
+
+
+def eighths(values: np.ndarray, every: int = 1) -> np.ndarray:
+    return (every * np.rint(8 * np.log2(values) / every)).astype("<i2")
+
+
+def outer_powers(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    a, b = (np.ldexp(np.array(EIGHTH_OCTAVES)[x & 7], x.astype(np.int32) >> 3) for x in (rows, columns))
+    return a[:, None] * b
+
+
+def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
+    price, least, greatest = limits
+    return (price * outer_powers(rows, columns)).clip(least, greatest).astype(np.float32)
+
+
+def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
+    """Row and column factors of the codes' spread. They are in units of weight, where they vary least."""
+    sizes = 1.25 * np.abs(codes + 0.25) * steps
+    columns = np.ones(codes.shape[1])
+    for _ in range(3):
+        rows = (sizes / columns).mean(1)
+        columns = (sizes / rows[:, None]).mean(0)
+    return [eighths(rows, 2), eighths(columns, 2)]
+
+
+def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    scales = np.fmin(np.fmax(outer_powers(*spreads) / steps, 0.01), 1e7).ravel()  # Unlike clip, these drop a NaN.
+    family = library("constriction").stream.model.QuantizedGaussian(-largest, largest)
+    return family, np.full(steps.size, -0.25), scales
+
+
+class TrellisCoder:
+    """EXPORT=trellis: steps that give every weight's last bit the same worth, trellis rounding, and ANS coding."""
+
+    has_grid = False  # Its steps come from the curvature of the finished model.
+
+    @staticmethod
+    def curvature(model: GPT, passes: Iterable[Tensor]) -> Curvature:
+        levels = export_levels(model)
+        matrices = {name: w for name, w in model.named_parameters() if levels.get(name) and w.requires_grad}
+        return gradient_curvature(matrices, sampled_losses(passes, model.cfg.logit_softcap))
+
+    @staticmethod
+    def coarseness_for(bits: float) -> float:
+        """A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart."""
+        return math.log2(4.13 / 2) - bits
+
+    @staticmethod
+    def threads() -> int:
+        return torch.get_num_threads()
+
+    def __init__(self, weight: Tensor, curvature: list[Tensor] | None, _levels: float) -> None:
+        self.notes: list[str] = []
+        factors = [factorise(side, GRADIENT_DAMPING, self.notes) for side in curvature or ()] or [None, None]
+        self.informed = all(factors)
+        sides = [factor or (torch.eye(n), torch.ones(n)) for factor, n in zip(factors, weight.shape)]
+        if curvature and self.informed:  # Both sides hold the gradient's size, which must count once.
+            sides[1] = sides[1][0], sides[1][1] * curvature[1].trace().sqrt()
+        self.tall = weight.size(0) > weight.size(1)
+        if self.tall:  # The rounding and the format take a matrix lying down.
+            sides.reverse()
+        self.weight = np.ascontiguousarray((weight.T if self.tall else weight).cpu().numpy())
+        self.lower = [lower.cpu().numpy() for lower, _ in sides]
+        self.reach = [reach.cpu().numpy() for _, reach in sides]
+        self.rms = max(1e-30, float(weight.double().square().mean().sqrt()))
+        self.bias = sum(float(np.log2(reach).mean()) for reach in self.reach) - math.log2(self.rms)
+        self.offset = self.bias if self.informed else None
+
+    def encode(self, coarseness: float, offset: float) -> Packed:
+        """Over the whole model, a step is 2^coarseness of its matrix's size on average. `offset` is the mean bias."""
+        price = 2 ** (coarseness - (offset if self.informed else self.bias))
+        # The floor keeps an outlier's code in range; the ceiling stops rows that calibration missed from blowing up.
+        least = max(1e-35, np.abs(self.weight).max() / 2**16)
+        greatest = 1.1 * self.rms
+        limits = np.array([price, least, greatest], np.float32).tolist()
+        scales = [eighths(reach) for reach in self.reach]
+        steps = trellis_steps(limits, *scales)
+        levels, residual = jitted(round_trellis)(self.weight, steps, *self.lower, trellis_branches(), jitted(viterbi))
+        codes = levels >> 1
+        spreads = fit_spreads(codes, steps)
+        largest = max(1, int(np.abs(codes).max()))
+        coder = library("constriction").stream.stack.AnsCoder()
+        coder.encode_reverse(codes.ravel(), *code_model(largest, spreads, steps))
+        side = deflate(*scales, *spreads)
+        blob = TRELLIS_HEAD.pack(*limits, largest, len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
+        values = steps * levels.astype(np.float32)
+        damage = float(np.square(residual / np.outer(*self.reach)).sum() / 2) if self.informed else None
+        return Packed("trellis", blob, fingerprint(values.T if self.tall else values), damage)
+
+
+def decode_trellis(blob: bytes, shape: list[int]) -> np.ndarray:
+    *limits, largest, side_bytes = TRELLIS_HEAD.unpack_from(blob)
+    m, n = sorted(shape)
+    split = TRELLIS_HEAD.size + side_bytes
+    if not (0 < limits[0] < math.inf and 0 < limits[1] <= limits[2] < math.inf and 0 < largest < 2**20):
+        raise ValueError("impossible steps")  # The coder would panic, which Python cannot catch as an Exception.
+    factors = inflate(blob[TRELLIS_HEAD.size : split], ("<i2", m), ("<i2", n), ("<i2", m), ("<i2", n))
+    steps = trellis_steps(limits, *factors[:2])
+    coder = library("constriction").stream.stack.AnsCoder(np.frombuffer(blob[split:], "<u4").astype(np.uint32))
+    codes = coder.decode(*code_model(largest, factors[2:], steps)).reshape(m, n)
+    values = steps * replay_levels(codes).astype(np.float32)
+    return values.T if shape[0] > shape[1] else values
+
+
+Coder = RowCoder | TrellisCoder
+CODERS: dict[str, type[Coder]] = {"int6": RowCoder, "trellis": TrellisCoder}  # By EXPORT.
+DECODERS: dict[str, Callable[[bytes, list[int]], np.ndarray]] = {
+    "zero": lambda _, shape: np.zeros(shape, np.float32),
+    "float16": lambda blob, shape: inflate(blob, ("<f2", math.prod(shape)))[0].reshape(shape),
+    "rows": decode_rows,
+    "trellis": decode_trellis,
+}
+
+
+def write_artifact(description: Json, weights: Weights, packed: Mapping[str, Packed]) -> bytes:
+    tensors = [[name, list(weights[name].shape), packed[name].kind, len(packed[name].blob)] for name in weights]
+    checksum = digest([packed[name].checksum for name in weights])[:16]
+    header = zlib.compress(json.dumps(description | {"tensors": tensors, "checksum": checksum}).encode(), 9)
+    body = PREAMBLE.pack(ARTIFACT_MAGIC, ARTIFACT_VERSION, len(header)) + header
+    body += b"".join(packed[name].blob for name in weights)
+    return body + hashlib.sha256(body).digest()[:16]
+
+
+def read_artifact(path: Path) -> Json:
+    """The description that `write_artifact` was given, with the decoded tensors under "weights"."""
+    with reading(path, "a model.bin"):
+        raw = path.read_bytes()
+        magic, version, header_bytes = PREAMBLE.unpack_from(raw)
+        need(magic == ARTIFACT_MAGIC, f"{path} is not a model.bin, or its start is damaged.")
+        check_version(path, version, ARTIFACT_VERSION)
+        need(hashlib.sha256(raw[:-16]).digest()[:16] == raw[-16:], f"{path} is cut or damaged. Get a good copy.")
+        at = PREAMBLE.size + header_bytes
+        saved = json.loads(zlib.decompressobj().decompress(raw[PREAMBLE.size : at], 2**22))
+        tensors = saved.pop("tensors")
+        saved["weights"] = {}
+        claimed = sum(math.prod(max(1, abs(n)) for n in shape) for _, shape, _, _ in tensors)
+        need(claimed <= min(2**31, 2**22 + 1024 * len(raw)), f"{path} claims an absurd {claimed} weights.")
+        for name, shape, kind, size in tensors:
+            values = DECODERS[kind](raw[at : at + size], shape)
+            at = at + size
+            saved["weights"][name] = torch.from_numpy(np.ascontiguousarray(values, np.float32)).view(shape)
+        checksum = digest([fingerprint(weight.numpy()) for weight in saved["weights"].values()])[:16]
+        need(checksum == saved.pop("checksum"), f"{path} does not decode to the weights that were saved.")
+    return saved
+
+
+def search_coarseness(
+    size_at: Callable[[float], int], budget: int, slack: float, start: float, finest: float, slope: float
+) -> float:
+    """The finest coarseness that was seen to fit. `slope` is a first guess at the bytes that one unit of it saves."""
+    sizes: dict[float, int] = {}
+    low = -math.inf
+    high = math.inf
+    x = start
+    for attempt in range(30):
+        sizes[x] = size = size_at(x)
+        low, high = (low, x) if size <= budget else (x, high)
+        close = size <= budget and (budget - size <= slack or x <= finest)
+        if close or (attempt >= 12 and high < math.inf) or low > 12:
+            break
+        if attempt:
+            before = list(sizes)[-2]
+            slope = min(2 * slope, max(slope / 4, (sizes[before] - size) / (x - before)))
+        x = max(finest, x + min(4, max(-4, (size - budget + slack / 3) / slope)))  # Aim just under the cap.
+        if not low < x < high:
+            x = (low + high) / 2
+    need(high < math.inf, f"the model needs {min(sizes.values())} bytes and ARTIFACT_BYTES leaves it {budget}.")
+    return max((x for x in sizes if sizes[x] <= budget), key=sizes.__getitem__)
+
+
+MOST_BITS = 8  # A weight; more is waste.
+TABLE_SLACK = 2  # How much coarser than QAT's grid the tables may get: their int8 is then the blocks' int6.
+GRID_MARGIN = 0.003  # The share of the budget that QAT's grid leaves for GPTQ's wider codes and the last steps.
+
+
+class Exporter:
+    """Rounds a model at any coarseness, with the same result on every rank. Ranks and threads share the matrices."""
+
+    def __init__(self, job: Job, weights: Weights, levels: Levels, curvature: Curvature, description: Json) -> None:
+        finite = all(weight.isfinite().all() for weight in weights.values())
+        need(finite, "the weights are not finite, so they cannot be exported.")
+        self.job = job
+        self.weights = weights
+        self.levels = levels
+        self.description = description
+        self.method = CODERS[job.cfg.export]
+        self.passes = itertools.count(1)
+        self.fixed: dict[str, Packed] = {}  # What no coarseness changes.
+        for name, weight in weights.items():
+            if levels[name] == FLOAT16:
+                self.fixed[name] = pack_small(weight)
+            elif not weight.any():
+                self.fixed[name] = Packed("zero", b"", fingerprint(np.zeros(weight.shape)))
+        self.names = sorted(
+            (name for name in weights if name not in self.fixed), key=lambda name: -weights[name].numel()
+        )
+        self.coders: dict[str, Coder] = {}
+        mine = self.names[job.world.rank :: job.world.size]
+        for name in mine:
+            self.coders[name] = self.method(weights[name].to(job.world.device), curvature.pop(name, None), levels[name])
+            job.log.progress("factorising", len(self.coders) / len(mine))
+        self.offset = self._mean_offset()
+
+    def _mean_offset(self) -> float:
+        """Log every rank's notes on its factors, and average their offsets over the weights."""
+        mine = [(name, coder.offset, coder.notes) for name, coder in self.coders.items()]
+        total = count = 0.0
+        for name, offset, notes in sorted(itertools.chain(*self.job.world.gather_objects(mine))):
+            for note in sorted(set(notes)):
+                self.job.log.warn(f"{name}: {note}.")
+            if offset is not None:
+                total += offset * self.weights[name].numel()
+                count += self.weights[name].numel()
+        return total / max(1, count)
+
+    def encode(self, names: Sequence[str], coarseness: float) -> dict[str, Packed]:
+        own = [name for name in self.coders if name in names]
+        mine = {}
+        with ThreadPoolExecutor(self.method.threads()) as pool:
+            for name, packed in zip(own, pool.map(lambda name: self.coders[name].encode(coarseness, self.offset), own)):
+                mine[name] = packed
+                self.job.log.progress("export pass", len(mine) / len(own))
+        return {name: packed for part in self.job.world.gather_objects(mine) for name, packed in part.items()}
+
+    def size(self, packed: Mapping[str, Packed]) -> int:
+        return len(write_artifact(self.description, self.weights, packed))
+
+    def fit(
+        self, budget: int, kept: Mapping[str, Packed], start: float | None = None
+    ) -> tuple[float, dict[str, Packed]]:
+        """The finest coarseness at which all but the `kept` tensors fit beside those, and every tensor."""
+        names = [name for name in self.names if name not in kept]
+        results: dict[float, dict[str, Packed]] = {}
+
+        def size_at(coarseness: float) -> int:
+            results[coarseness] = {**kept, **self.encode(names, coarseness)}
+            size = self.size(results[coarseness])
+            self.job.log(f"export_pass:{next(self.passes)} coarseness:{coarseness:.4f} bytes:{size} budget:{budget}")
+            return size
+
+        count = max(1, sum(self.weights[name].numel() for name in names))
+        spare = budget - sum(len(packed.blob) for packed in kept.values())
+        if start is None:
+            start = self.method.coarseness_for(min(MOST_BITS, 8 * spare / count))
+        finest = self.method.coarseness_for(MOST_BITS)
+        coarseness = search_coarseness(size_at, budget, budget / 2000, start, finest, count / 8)
+        return coarseness, results[coarseness]
+
+    def fit_on_grid(self, budget: int, grid: float) -> dict[str, Packed] | None:
+        """Keep the blocks at the coarseness that QAT trained on, and let the tables take up the slack, if they can."""
+        kept = self.fixed | self.encode([name for name in self.names if self.levels[name] == INT6_LEVELS], grid)
+        tables = self.encode([name for name in self.names if name not in kept], grid + TABLE_SLACK)
+        if self.size(kept | tables) <= budget:
+            return self.fit(budget, kept, start=grid + TABLE_SLACK)[1]
+        self.job.log.warn("the model no longer fits on the grid that late QAT trained on, so the export leaves it.")
+        return None
+
+    def export(self, budget: int, grid: float | None = None) -> tuple[bytes, dict[str, Packed]]:
+        """The best artifact of at most `budget` bytes, and its tensors. `grid` is the coarseness of late QAT."""
+        packed = None if grid is None else self.fit_on_grid(budget, grid)
+        packed = packed or self.fit(budget, self.fixed)[1]
+        return write_artifact(self.description, self.weights, packed), packed
+
+
+def fitting_grid(job: Job, weights: Weights, levels: Levels, description: Json, budget: int) -> float:
+    """The coarseness at which int6 will fit these weights. At full size its natural steps, coarseness 0, do not."""
+    exporter = Exporter(replace(job, log=Log(silent=True)), weights, levels, {}, description)
+    return exporter.fit(int(budget * (1 - GRID_MARGIN)), exporter.fixed)[0]
+
+
+def smallest_artifact(model: GPT) -> int:
+    """Bytes that either method can always meet: 1.5 bits a matrix weight, with all that is stored beside them."""
+    total = 1024.0
+    for weight, levels in zip(saved_weights(model).values(), export_levels(model).values()):
+        total += 16 + (weight.numel() * 1.5 / 8 + sum(weight.shape) + 64 if levels else 2 * weight.numel())
+    return int(total)
+
+
+def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
+    """What a saved model carries: its shape, and the lengths it was made for as defaults for START_FROM."""
+    names = ["recipe", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride", *knob_names("model")]
+    return {
+        "config": {name: getattr(cfg, name) for name in names},
+        "tokenizer": {"name": tokenizer.name, "sha256": tokenizer.sha256, "bos_id": tokenizer.bos_id},
+    }
+
+
+def is_artifact(path: Path) -> bool:
+    with reading(path, "a weights.pt or a model.bin"), path.open("rb") as file:
+        return file.read(2) != b"PK"  # torch.save writes a zip file.
+
+
+def read_model(path: Path) -> Json:
+    """A weights.pt or a model.bin, as "config", "tokenizer" and "weights"."""
+    saved = read_artifact(path) if is_artifact(path) else load_state(path, "golf-weights")
+    own_script = path.with_name("train_gpt.py")
+    advice = f"Use the script that wrote it{f', {own_script}' if own_script.exists() else ''}."
+    with reading(path, "a model that this script can build"):
+        unknown = sorted(name.upper() for name in saved["config"] if name not in Config.__dataclass_fields__)
+        need(not unknown, f"{path} is sound, but this script lacks its knobs {', '.join(unknown)}. {advice}")
+        try:
+            cfg = Config.from_env({"START_FROM": str(path)}, saved["config"])
+        except UserError as error:
+            raise UserError(f"{path} is sound, but this script refuses its settings: {error} {advice}") from None
+        shapes = {name: list(weight.shape) for name, weight in saved["weights"].items()}
+        need(shapes == weight_shapes(cfg), f"{path} holds other tensors than this script's model. {advice}")
+    return saved
+
+
+def load_model(path: str | Path) -> tuple[GPT, Json]:
+    """Open a weights.pt or a model.bin in float32 on the CPU. Returns the model and its tokenizer's name and hash."""
+    saved = read_model(Path(path))
+    cfg = Config.from_env({"START_FROM": str(path), "COMPUTE_DTYPE": "float32"}, saved["config"])
+    model = GPT(cfg, saved["tokenizer"]["bos_id"]).eval()
+    set_weights(saved_weights(model), saved["weights"])
+    return model, saved["tokenizer"]
 
 
 # ---- Attention -------------------------------------------------------------------------------------------------------
@@ -1197,18 +2320,22 @@ def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor 
     size = 64 if 0 < window < 256 else 256
     documents = None if bounds is None else document_ids(bounds, q)
     # Split and join, since the gradient of each slice would be as long as the whole sequence.
-    keys, values, outputs = k.split(size, 1), v.split(size, 1), []
+    keys = k.split(size, 1)
+    values = v.split(size, 1)
+    outputs = []
     for i, queries in enumerate(q.split(size, 1)):
         first = max(0, i * size - window) // size if window else 0
         near = None if documents is None else documents[:, first * size : (i + 1) * size]
-        k, v = torch.cat(keys[first : i + 1], 1), torch.cat(values[first : i + 1], 1)
+        k = torch.cat(keys[first : i + 1], 1)
+        v = torch.cat(values[first : i + 1], 1)
         outputs.append(attend_masked(queries, k, v, window, near))
     return torch.cat(outputs, 1)
 
 
 def attend_torch(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
     """The FlashAttention kernel inside torch. The public calls have no window before torch 2.11."""
-    shape, length = q.shape, q.size(1)
+    shape = q.shape
+    length = q.size(1)
     if bounds is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     reach = {"window_size_left": window, "window_size_right": 0} if window else {}
@@ -1221,7 +2348,8 @@ def flash_backend(module: Any) -> Attend:
     dense, packed = module.flash_attn_func, module.flash_attn_varlen_func
 
     def attend(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
-        reach, length = (window, 0) if window else (-1, -1), q.size(1)
+        reach = (window, 0) if window else (-1, -1)
+        length = q.size(1)
         if bounds is None:
             out = dense(q, k, v, causal=True, window_size=reach)
         else:
@@ -1263,7 +2391,8 @@ def mismatch(candidate: Callable[..., Any], reference: Callable[..., Any], *argu
 
 def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
     """Why a back end cannot serve this model here, or "" if it can. An import proves little, so this calls it."""
-    generator, dtype = torch.Generator().manual_seed(0), getattr(torch, cfg.compute_dtype)
+    generator = torch.Generator().manual_seed(0)
+    dtype = getattr(torch, cfg.compute_dtype)
     shapes = [(2, 160, heads, cfg._head_dim) for heads in (cfg.num_heads, cfg.num_kv_heads, cfg.num_kv_heads)]
     inputs = [torch.randn(shape, generator=generator).to(device, dtype).requires_grad_() for shape in shapes]
     bounds = document_bounds(torch.arange(320, device=device).view(2, 160) % 50, 7)
@@ -1282,7 +2411,9 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
 
 def choose_backend(job: Job) -> str:
     """ATTENTION, or the fastest back end that passes the probe on every rank."""
-    cfg, world, faults = job.cfg, job.world, []
+    cfg = job.cfg
+    world = job.world
+    faults = []
     for name in BACKENDS if cfg.attention == "auto" else [cfg.attention]:
         fault = max(world.gather_objects(probe_backend(name, cfg, world.device)))
         if not fault:
@@ -1294,400 +2425,6 @@ def choose_backend(job: Job) -> str:
     if on_gpu and name != "fa3" and torch.cuda.get_device_capability(world.device)[0] == 9:
         job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. {fa3_advice()}")
     return name
-
-
-# ---- Model -----------------------------------------------------------------------------------------------------------
-# Every recipe is a setting of this one forward pass. Weights are float32 and are cast where they are used.
-
-INT6_LEVELS, INT8_LEVELS = 31, 127
-STREAM_PIECE = 16  # Length of a piece of stream evaluation over EVAL_SEQ_LEN; the rotary table must reach that far.
-NORM_EPS = 1e-7
-
-
-def inverse_rms(x: Tensor) -> Tensor:
-    return torch.rsqrt(x.float().square().mean(-1, keepdim=True) + NORM_EPS)
-
-
-class Norm(torch.autograd.Function):
-    """RMS norm whose gradient reads its output, which the next product keeps anyway, and not its input too."""
-
-    @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: float) -> Tensor:
-        scale = gain * inverse_rms(x)
-        out = (x * scale).to(x.dtype)
-        ctx.save_for_backward(out, scale)
-        ctx.gain = gain
-        return out
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None]:
-        out, scale = ctx.saved_tensors
-        along = (grads[0] * out).mean(-1, keepdim=True) / ctx.gain**2
-        return (grads[0] - along * out) * scale.to(out.dtype), None
-
-
-def norm(x: Tensor, gain: float = 1.0) -> Tensor:
-    if x.dtype == torch.float32:  # torch's own also has second derivatives, and torch 2.11 miscompiles ours here.
-        return gain * F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
-    return Norm.apply(x, gain)
-
-
-def row_steps(weight: Tensor, levels: float | Tensor) -> Tensor:
-    """The grid of the int6 export and of late QAT: one step a row, which bfloat16 can store."""
-    steps = (weight.abs().amax(1, keepdim=True) / levels).clamp_min(1e-30)
-    return ((steps.view(torch.int32) + 0x8000) & -0x10000).view(torch.float32)  # Inductor would drop a pair of casts.
-
-
-class Linear(nn.Module):
-    def __init__(self, d_in: int, d_out: int) -> None:
-        super().__init__()
-        self.weight = nn.Parameter(torch.zeros(d_out, d_in))
-        # How much of the rounding error to add, and the grid's levels. A tensor, so that a change needs no new graph.
-        self.qat: Tensor | None = None
-
-    def cast(self, dtype: torch.dtype, scale: Tensor | None = None) -> Tensor:
-        weight: Tensor = self.weight
-        if self.qat is not None:
-            mix, levels = self.qat.unbind()
-            exact = weight.detach()
-            steps = row_steps(exact, levels)
-            weight = weight + mix * ((exact / steps).round() * steps - exact)
-        return (weight if scale is None else scale[:, None] * weight).to(dtype)
-
-    def forward(self, x: Tensor, scale: Tensor | None = None) -> Tensor:
-        """`scale` [d_out] multiplies the output. Folded into the weight, it costs no pass over the activations."""
-        return F.linear(x, self.cast(x.dtype, scale))
-
-
-def attach_qat(blocks: nn.Module, cfg: Config, qat: Tensor) -> None:
-    for layer in blocks.modules():
-        if isinstance(layer, Linear) and cfg._late_qat:
-            layer.qat = qat
-
-
-def filled(value: float, *shape: int) -> nn.Parameter:
-    return nn.Parameter(torch.full(shape, float(value)))
-
-
-def project_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
-    return torch.cat([q(x), k(x), v(x)], -1)
-
-
-def rotate(x: Tensor, rotation: Tensor) -> Tensor:
-    cos, sin = rotation.unbind()
-    a, b, rest = x.split([cos.size(-1), cos.size(-1), x.size(-1) - 2 * cos.size(-1)], -1)
-    return torch.cat([(a * cos + b * sin).to(x.dtype), (b * cos - a * sin).to(x.dtype), rest], -1)
-
-
-def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Split qkv [B, T, H + 2G, E]. Queries and keys are normalised and rotated, and queries get a gain [H, 1]."""
-    groups = (qkv.size(2) - len(q_gain)) // 2
-    q, k, v = qkv.split([len(q_gain), groups, groups], 2)
-    return rotate(norm(q), rotation) * q_gain.to(q.dtype), rotate(norm(k), rotation), v
-
-
-def remove_own_value(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
-    """XSA: take from each head's output its part along the value of the same position. Then apply gate [B, T, H]."""
-    grouped = y.unflatten(2, (v.size(2), -1))
-    own = v[:, :, :, None].expand_as(grouped)
-    share = (grouped * own).mean(-1, keepdim=True) / ((own * own).mean(-1, keepdim=True) + NORM_EPS)
-    return (grouped - share * own).flatten(2, 3) * gate[..., None]
-
-
-def feed_forward(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tensor) -> Tensor:
-    return down(F.leaky_relu(up(x), slope).square(), scale)
-
-
-class Operations(NamedTuple):
-    """The functions above define the model. A run swaps one for a kernel if the two agree to 1% on random inputs.
-
-    So an edit retires its kernel by itself. For one that is subtler than that, set KERNELS.
-    """
-
-    qkv: Callable[..., Tensor] = project_qkv
-    heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
-    xsa: Callable[..., Tensor] = remove_own_value
-    mlp: Callable[..., Tensor] = feed_forward
-
-
-PLAIN = Operations()
-
-
-class Context(NamedTuple):
-    """What all blocks of a forward pass share."""
-
-    x0: Tensor  # [B, T, D], the input of the first block.
-    values: Tensor | None  # [B, T, G * E], the value embedding.
-    rotation: Tensor  # [2, T, 1, rotated / 2], cosines and sines.
-    bounds: Tensor | None
-    lookback: int  # A window for every layer; 0 for none.
-    ops: Operations
-
-
-class Attention(nn.Module):
-    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
-        super().__init__()
-        width, kv_width = cfg.model_dim, cfg.num_kv_heads * cfg._head_dim
-        self.q, self.k, self.v = Linear(width, width), Linear(width, kv_width), Linear(width, kv_width)
-        self.out = Linear(width, width)
-        self.q_gain = filled(cfg.qk_gain_init, cfg.num_heads, 1)
-        self.value_scale = filled(1, 1) if layer in cfg._value_layers else None
-        self.gate = filled(0, cfg.num_heads, cfg.gate_window) if cfg.sparse_attn_gate_enabled else None
-        self.attend, self.window, self.xsa = attend, layer_window(cfg, layer), layer >= cfg.num_layers - cfg.xsa_last_n
-        self.head_dim, self.gate_scale = cfg._head_dim, cfg.sparse_attn_gate_scale
-
-    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
-        qkv = context.ops.qkv(x, self.q, self.k, self.v).unflatten(-1, (-1, self.head_dim))
-        q, k, v = context.ops.heads(qkv, self.q_gain, context.rotation)
-        if self.value_scale is not None and context.values is not None:
-            v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
-        limits = [limit for limit in (self.window, context.lookback) if limit]
-        window = min(limits) if limits else 0  # The tighter one; 0 is no window.
-        y = self.attend(q, k, v, window, context.bounds)
-        gate = self.opening(x)
-        y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
-        return self.out(y.flatten(2), scale)
-
-    def opening(self, x: Tensor) -> Tensor:
-        """How much of each head's output passes, [B, T, H]."""
-        if self.gate is None:
-            return x.new_ones(*x.shape[:2], len(self.q_gain))
-        return torch.sigmoid(self.gate_scale * F.linear(x[..., : self.gate.size(1)], self.gate.to(x.dtype)))
-
-
-class MLP(nn.Module):
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.up, self.down = Linear(cfg.model_dim, cfg._mlp_dim), Linear(cfg._mlp_dim, cfg.model_dim)
-        self.slope = cfg.negative_slope
-
-    def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
-        return context.ops.mlp(x, self.up, self.down, self.slope, scale)
-
-
-class Block(nn.Module):
-    def __init__(self, cfg: Config, layer: int, attend: Attend) -> None:
-        super().__init__()
-        self.attn, self.mlp = Attention(cfg, layer, attend), MLP(cfg)
-        self.keep, self.inject, self.attn_scale, self.mlp_scale = (filled(x, cfg.model_dim) for x in (1, 0, 1, 1))
-        self.input_scale = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
-        self.opens_lane = 0 < cfg.parallel_start_layer <= layer
-        # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
-        self.lanes = nn.Parameter(torch.tensor([1.1, 1, 1] * 2)) if cfg.parallel_start_layer else None
-
-    def forward(self, x: Tensor, lane: Tensor | None, context: Context) -> tuple[Tensor, Tensor | None]:
-        """With a second `lane`, attention reads x and the MLP reads the lane, side by side."""
-        u = self.keep.to(x.dtype) * x + self.inject.to(x.dtype) * context.x0
-        attended = self.attn(norm(u, self.input_scale), context, scale=self.attn_scale)
-        h = u + attended if lane is None else lane
-        recalled = self.mlp(norm(h, self.input_scale), context, scale=self.mlp_scale)
-        if lane is None or self.lanes is None:
-            return h + recalled, None
-        w = self.lanes.to(x.dtype).unbind()
-        return w[0] * x + w[1] * attended + w[2] * recalled, w[3] * lane + w[4] * attended + w[5] * recalled
-
-
-class Table(nn.Module):
-    """A narrow embedding, projected and scaled."""
-
-    def __init__(self, rows: int, width: int, d_out: int, scale: float) -> None:
-        super().__init__()
-        self.table, self.project, self.scale = nn.Embedding(rows, width), Linear(width, d_out), filled(scale, 1)
-
-    def forward(self, ids: Tensor, dtype: torch.dtype) -> Tensor:
-        return self.scale.to(dtype) * self.project(self.table(ids).to(dtype))
-
-
-def previous(x: Tensor, first: Tensor) -> Tensor:
-    """x [B, T, D] one position earlier; zero where `first` [B, T] says that nothing came before."""
-    return x.roll(1, 1).masked_fill(first[..., None], 0)
-
-
-def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
-    """Where nothing came before, [B, T]: the inverse of `segment_bounds`."""
-    if bounds is None:
-        return (torch.arange(tokens.size(1), device=tokens.device) == 0).expand_as(tokens)
-    starts = tokens.new_zeros(tokens.numel() + 1, dtype=torch.bool).index_fill(0, bounds.long(), True)
-    return starts[:-1].view_as(tokens)
-
-
-class Input(nn.Module):
-    """From tokens to the input of the first block."""
-
-    def __init__(self, cfg: Config) -> None:
-        super().__init__()
-        self.table, self.doc_mask = nn.Embedding(cfg.vocab_size, cfg.model_dim), cfg.doc_mask
-        hashed = cfg.bigram_vocab_size and cfg.bigram_dim
-        self.bigram = Table(cfg.bigram_vocab_size, cfg.bigram_dim, cfg.model_dim, 0.05) if hashed else None
-        self.smear = filled(0, cfg.model_dim) if cfg.smear_enabled else None
-        self.smear_gate = filled(0, 1 + cfg.gate_window) if cfg.smear_gate_enabled else None  # A gain, then weights.
-
-    def forward(self, tokens: Tensor, bounds: Tensor | None, bos_id: int, dtype: torch.dtype) -> Tensor:
-        sequence_start = segment_starts(tokens, bounds)
-        document_start = sequence_start | (tokens == bos_id)
-        first = document_start if self.doc_mask else sequence_start
-        x = self.table(tokens).to(dtype)
-        if self.smear_gate is not None:
-            gate = self.smear_gate.to(dtype)
-            opening = torch.sigmoid((x[..., : len(gate) - 1] * gate[1:]).sum(-1, keepdim=True))
-            x = x + gate[0] * opening * previous(x, document_start)
-        if self.bigram is not None:
-            last_row = self.bigram.table.num_embeddings - 1
-            pair = ((36313 * tokens) ^ (27191 * tokens.roll(1, 1))) % last_row
-            x = x + self.bigram(pair.masked_fill(first, last_row), dtype)
-        x = norm(x)
-        return x if self.smear is None else x.lerp(previous(x, first), self.smear.sigmoid().to(dtype))
-
-
-def rotary_table(cfg: Config) -> Tensor:
-    """Built once for the longest sequence, and in float64, since float32 blurs the angles of late positions."""
-    length = max(cfg.train_seq_len, cfg.train_seq_len_long, STREAM_PIECE * cfg.eval_seq_len)
-    pairs = (cfg.rope_dims or cfg._head_dim) // 2
-    angles = torch.arange(length).double()[:, None, None] * cfg.rope_base ** -(torch.arange(pairs).double() / pairs)
-    return torch.stack([angles.cos(), angles.sin()]).float()
-
-
-def last_positions(x: Tensor, count: int) -> Tensor:
-    """Of x [B, T, ...]; 0 keeps all. Compiled, a slice would need another graph for the length that it takes whole."""
-    if count and torch.compiler.is_compiling():
-        return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)]
-    return x[:, -count:]
-
-
-class GPT(nn.Module):
-    rotation: Tensor
-
-    def __init__(self, cfg: Config, bos_id: int = -1, attend: Attend = attend_chunked, ops: Operations = PLAIN) -> None:
-        super().__init__()
-        self.cfg, self.bos_id, self.dtype = cfg, bos_id, getattr(torch, cfg.compute_dtype)
-        self.ops = ops
-        self.routes = [layer_route(cfg, looped) for looped in (False, True)]
-        self.embed, self.head = Input(cfg), Linear(cfg.model_dim, cfg.vocab_size)
-        if cfg.tie_embeddings:
-            self.head.weight = self.embed.table.weight  # type: ignore[assignment]
-        kv_width, skips = cfg.num_kv_heads * cfg._head_dim, len(self.routes[True]) // 2
-        self.value_embed = Table(cfg.vocab_size, cfg.ve_dim, kv_width, 0.1) if cfg._value_layers else None
-        self.blocks = nn.ModuleList(Block(cfg, layer, attend) for layer in range(cfg.num_layers))
-        self.skip_weights = filled(1, skips, cfg.model_dim)
-        self.skip_gates = filled(0, skips, cfg.model_dim) if cfg.skip_gates_enabled else None
-        self.register_buffer("rotation", rotary_table(cfg), persistent=False)
-
-    def forward(
-        self, tokens: Tensor, bounds: Tensor | None = None, looped: bool = True, lookback: int = 0, last: int = 0
-    ) -> Tensor:
-        """Logits [B, T, V] before the softcap; given `last`, for that many final positions only."""
-        if self.cfg.doc_mask and bounds is None:
-            bounds = document_bounds(tokens, self.bos_id)
-        x = self.embed(tokens, bounds, self.bos_id, self.dtype)
-        values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
-        context = Context(x, values, self.rotation[:, : tokens.size(1)], bounds, lookback, self.ops)
-        route, lane = self.routes[1 if looped else 0], None
-        skips: list[Tensor] = []
-        for depth, layer in enumerate(route):
-            block, descending = self.blocks[layer], depth < len(route) // 2
-            if lane is None and block.opens_lane:
-                lane = x
-            if skips and not descending:
-                x = self.join_skip(x, skips.pop(), depth - len(route) // 2)
-            run = functools.partial(checkpoint, block, use_reentrant=False) if self.cfg.recompute else block
-            x, lane = run(x, lane, context)
-            if descending:
-                skips.append(x)
-        x = x if lane is None else (x + lane) / 2
-        return self.head(norm(last_positions(x, last)))
-
-    def join_skip(self, x: Tensor, skip: Tensor, index: int) -> Tensor:
-        skip = self.skip_weights[index].to(x.dtype) * skip
-        return x + skip if self.skip_gates is None else skip.lerp(x, self.skip_gates[index].sigmoid().to(x.dtype))
-
-    @property
-    def mask_id(self) -> int | None:
-        """The token at which `make_batch` should cut documents for this model, if any."""
-        return self.bos_id if self.cfg.doc_mask else None
-
-
-def initial_weights(cfg: Config) -> Weights:
-    """Draw the random weights. Projections onto the residual stream, and an untied head, stay zero."""
-    weights, generator = weights_of(GPT(cfg)), torch.Generator().manual_seed(cfg.seed)
-    spreads = {"embed": cfg.tied_embed_init_std if cfg.tie_embeddings else 1, "embed.bigram": 0, "value_embed": 0.01}
-    for name, weight in weights.items():
-        if name.endswith(".table.weight"):
-            weight.normal_(0, spreads[name.removesuffix(".table.weight")], generator=generator)
-        elif name.endswith((".q.weight", ".k.weight", ".v.weight", ".up.weight", ".project.weight")):
-            nn.init.orthogonal_(weight, generator=generator)
-    return weights
-
-
-def weights_of(model: nn.Module) -> Weights:
-    """Unlike a state dict, this holds a tied matrix once."""
-    return {name: weight.detach() for name, weight in model.named_parameters()}
-
-
-def set_weights(targets: Weights, sources: Weights) -> None:
-    for name, target in targets.items():
-        target.copy_(sources[name])
-
-
-def weight_shapes(cfg: Config) -> dict[str, list[int]]:
-    with torch.device("meta"):
-        return {name: list(weight.shape) for name, weight in GPT(cfg).named_parameters()}
-
-
-def is_matrix(name: str) -> bool:
-    return name.endswith(".weight")
-
-
-def is_block_matrix(name: str) -> bool:
-    return name.startswith("blocks.") and is_matrix(name)
-
-
-def softcap(logits: Tensor, cap: float) -> Tensor:
-    """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
-    return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
-
-
-def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Apply a function a few rows at a time. The compiler needs no such help: it fuses the float32 values away."""
-    if torch.compiler.is_compiling():
-        return function(*tensors)
-    rows = max(1, (2**24 if tensors[0].is_cuda else 2**18) // tensors[0].size(1))
-    return torch.cat([function(*piece) for piece in zip(*(tensor.split(rows) for tensor in tensors))])
-
-
-class SoftcapLoss(torch.autograd.Function):
-    """Cross-entropy of softcapped logits [tokens, V] that keeps them only in their own narrow type."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-        def log_total(piece: Tensor) -> Tensor:
-            z = softcap(piece, cap)
-            return z.exp().sum(1).log() if 0 < cap < 70 else z.logsumexp(1)  # No overflow, so no pass for the maximum.
-
-        log_totals = in_pieces(log_total, logits)
-        ctx.save_for_backward(logits, targets, log_totals)
-        ctx.cap = cap
-        return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
-            z = softcap(logits, ctx.cap)
-            is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
-            surprise = ((z - log_totals[:, None]).exp() - is_target.float()) * grad[:, None]
-            return (surprise * (1 - z * z / ctx.cap**2) if ctx.cap else surprise).to(logits.dtype)
-
-        return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-    losses = SoftcapLoss.apply(logits.flatten(0, 1), targets.flatten().clamp_min(0), cap)
-    return losses.view_as(targets).masked_fill(targets < 0, 0)
-
-
-def token_losses(model: GPT, batch: Batch, looped: bool = True, lookback: int = 0, last: int = 0) -> Tensor:
-    """Nats for each target, [B, T] or [B, last]. Training and every kind of evaluation go through here."""
-    logits = model(batch.inputs, batch.bounds, looped, lookback, last)
-    return cross_entropy(logits, last_positions(batch.targets, last), model.cfg.logit_softcap)
 
 
 # ---- Kernels ---------------------------------------------------------------------------------------------------------
@@ -1887,36 +2624,48 @@ MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}  # so that one multiplies while t
 @triton_kernel
 def mlp_kernel(  # type: ignore[no-untyped-def]
     a, b, pre, out, columns, slope,
-    DEPTH: tl.constexpr, BACKWARD: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+    DEPTH: tl.constexpr, SILU: tl.constexpr, BACKWARD: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so there are no masks.
     across = tl.cdiv(columns, BN)
-    row, column = tl.program_id(0) // across * BM, tl.program_id(0) % across * BN
+    row = tl.program_id(0) // across * BM
+    column = tl.program_id(0) % across * BN
     total = tl.zeros((BM, BN), tl.float32)
     for depth in range(0, DEPTH, BK):
         total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
     if BACKWARD:
         z = pre.load([row, column]).to(tl.float32)
-        total = total * 2 * tl.where(z > 0, z, slope * slope * z)
     else:
-        pre.store([row, column], total.to(pre.dtype))
-        total = total * tl.where(total > 0, total, slope * slope * total)
-    out.store([row, column], total.to(out.dtype))
+        z = total
+        pre.store([row, column], z.to(pre.dtype))
+    if SILU:
+        opening = tl.sigmoid(z)
+        hidden = z * opening
+        derivative = opening * (1 + z - hidden)
+    else:
+        derivative = tl.where(z > 0, 1.0, slope)
+        hidden = z * derivative
+    result = total * 2 * hidden * derivative if BACKWARD else hidden * hidden
+    out.store([row, column], result.to(out.dtype))
 
 
-def mlp_outputs(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+def mlp_outputs(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: float) -> list[Tensor]:
     return [a.new_empty(a.size(0), b.size(0)) for _ in range(2 if pre is None else 1)]
 
 
 @operator("mlp_product", mlp_outputs)
-def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, slope: float) -> list[Tensor]:
+def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: float) -> list[Tensor]:
     """Without `pre`: [activation, pre-activation]. With it: [gradient of the pre-activation]."""
     describe = library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor
-    outputs, (m, n, k) = mlp_outputs(a, b, pre, slope), MLP_TILE.values()
+    outputs = mlp_outputs(a, b, pre, silu, slope)
+    m, n, k = MLP_TILE.values()
     tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
     tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
     grid = (math.ceil(a.size(0) / m) * math.ceil(b.size(0) / n),)
-    mlp_kernel()[grid](*tiles, b.size(0), slope, a.size(1), pre is not None, m, n, k, **MLP_LAUNCH, **FUSE_PRODUCTS)
+    mlp_kernel()[grid](
+        *tiles, b.size(0), slope, a.size(1), silu, pre is not None, m, n, k, **MLP_LAUNCH, **FUSE_PRODUCTS
+    )
     return outputs
 
 
@@ -1924,21 +2673,23 @@ class FusedMLP(torch.autograd.Function):
     """`feed_forward` on x [tokens, D], with the activation and its gradient inside the matrix products before them."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, slope: float) -> Tensor:
-        hidden, pre = torch.ops.golf.mlp_product(x, up, None, slope)
+    def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, silu: bool, slope: float) -> Tensor:
+        hidden, pre = torch.ops.golf.mlp_product(x, up, None, silu, slope)
         ctx.save_for_backward(x, up, down, hidden, pre)
+        ctx.silu = silu
         ctx.slope = slope
         return hidden @ down.T
 
     @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None]:
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         x, up, down, hidden, pre = ctx.saved_tensors
-        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.slope)[0]
-        return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None
+        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.silu, ctx.slope)[0]
+        return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None, None
 
 
-def fused_mlp(x: Tensor, up: Linear, down: Linear, slope: float, scale: Tensor) -> Tensor:
-    return FusedMLP.apply(x.flatten(0, 1), up.cast(x.dtype), down.cast(x.dtype, scale), slope).view_as(x)
+def fused_mlp(x: Tensor, up: Linear, down: Linear, activation: str, slope: float, scale: Tensor) -> Tensor:
+    weights = up.cast(x.dtype), down.cast(x.dtype, scale)
+    return FusedMLP.apply(x.flatten(0, 1), *weights, activation == "silu", slope).view_as(x)
 
 
 KERNELS: dict[str, Callable[..., Any]] = {"qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp}
@@ -1958,12 +2709,16 @@ def sample_arguments(
         values = spread * torch.randn(rows, length, *shape, generator=generator, device=device)
         return values.to(getattr(torch, cfg.compute_dtype)).requires_grad_()
 
-    attn, mlp, heads, groups, width = block.attn, block.mlp, cfg.num_heads, cfg.num_kv_heads, cfg._head_dim
+    attn = block.attn
+    mlp = block.mlp
+    heads = cfg.num_heads
+    groups = cfg.num_kv_heads
+    width = cfg._head_dim
     calls = {
         "qkv": lambda: (noise(cfg.model_dim), attn.q, attn.k, attn.v),
         "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotary_table(cfg)[:, :length].to(device)),
         "xsa": lambda: (noise(heads, width), noise(groups, width), noise(heads)),
-        "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.slope, block.mlp_scale),
+        "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.activation, mlp.slope, block.mlp_scale),
     }
     return calls[name]()
 
@@ -1975,7 +2730,8 @@ def probe_kernel(name: str, cfg: Config, device: torch.device) -> str:
     # An odd shape reaches a kernel's edges. Late positions and large values show more edits of the plain form.
     samples = (3, min(67, cfg.train_seq_len), 1), (1, max(*cfg._share_lengths, cfg.eval_seq_len), 8)
     try:
-        kernel, plain = KERNELS[name], getattr(PLAIN, name)
+        kernel = KERNELS[name]
+        plain = getattr(PLAIN, name)
         error = max(mismatch(kernel, plain, *sample_arguments(name, cfg, device, *sample)) for sample in samples)
     except Exception as failure:
         return first_line(failure)
@@ -1986,7 +2742,8 @@ def time_operation(function: Callable[..., Any], arguments: Sequence[Any], world
     """A GPU's seconds for a compiled forward and backward pass."""
     function = compiled(function, True)
     directions = [torch.randn_like(y) for y in tree_leaves(function(*arguments))]
-    leaves, marks = gradient_leaves(arguments), []
+    leaves = gradient_leaves(arguments)
+    marks = []
     for turn in range(12):
         if turn == 1:  # The first compiled the backward pass.
             torch.cuda._sleep(10**8)  # Let the host get ahead, as it is in a step, so that launching is not timed.
@@ -2003,7 +2760,7 @@ def kernel_times(job: Job, name: str) -> list[float]:
     shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
     sizes = cfg.model_dim, cfg.num_heads, cfg.num_kv_heads, cfg._mlp_dim, cfg.rope_dims, cfg.compute_dtype
     machine = torch.cuda.get_device_name(device), str(torch.__version__)
-    key = digest([name, shape, sizes, machine, Path(__file__).read_bytes()])
+    key = digest([name, shape, sizes, cfg.mlp_activation, machine, Path(__file__).read_bytes()])
     path = Path(compile_cache(), f"golf_kernel_{key[:16]}_{job.world.rank}.json")
     with suppress(OSError, ValueError):
         return json.loads(path.read_bytes())
@@ -2016,7 +2773,8 @@ def kernel_times(job: Job, name: str) -> list[float]:
 
 def wins_trial(job: Job, name: str) -> bool:
     """Whether a kernel is right on every rank, and faster than its plain form on their average."""
-    fault, times = probe_kernel(name, job.cfg, job.world.device), [0.0, 0.0]
+    fault = probe_kernel(name, job.cfg, job.world.device)
+    times = [0.0, 0.0]
     try:
         times = times if fault else kernel_times(job, name)
     except Exception as failure:
@@ -2040,7 +2798,9 @@ def named_kernels(cfg: Config) -> list[str]:
 
 def choose_kernels(job: Job) -> list[str]:
     """The kernels that were asked for, and under KERNELS=auto those that win their trial in a compiled GPU run."""
-    cfg, world, chosen = job.cfg, job.world, named_kernels(job.cfg)
+    cfg = job.cfg
+    world = job.world
+    chosen = named_kernels(job.cfg)
     for name in chosen:
         fault = max(world.gather_objects(probe_kernel(name, cfg, world.device)))
         need(not fault, f"the {name} kernel does not work here: {fault}. Unset KERNELS and FUSED_MLP.")
@@ -2052,1190 +2812,535 @@ def choose_kernels(job: Job) -> list[str]:
     return chosen
 
 
-# ---- Optimizer -------------------------------------------------------------------------------------------------------
-# There is no DistributedDataParallel: Muon needs each matrix's gradient on one rank only, which halves the traffic.
-
-NEWTON_SCHULZ = ((3.4445, -4.7750, 2.0315),)
-POLAR_EXPRESS = (
-    (8.156554524902461, -22.48329292557795, 15.878769915207462),
-    (4.042929935166739, -2.808917465908714, 0.5000178451051316),
-    (3.8916678022926607, -2.772484153217685, 0.5060648178503393),
-    (3.285753657755655, -2.3681294933425376, 0.46449024233003106),
-    (2.3465413258596377, -1.7097828382687081, 0.42323551169305323),
-)
-
-
-def orthogonalise(x: Tensor, cfg: Config) -> Tensor:
-    """Push the singular values of each matrix in [matrices, rows, columns] towards 1."""
-    if cfg.muon_row_normalize:
-        x = F.normalize(x, dim=2, eps=1e-7)
-    tall, table = x.size(1) > x.size(2), POLAR_EXPRESS if cfg.muon_polar_express else NEWTON_SCHULZ
-    x = (x / (x.norm(dim=(1, 2), keepdim=True) + 1e-7)).to(getattr(torch, cfg.compute_dtype))
-    x = x.mT if tall else x
-    for i in range(cfg.muon_backend_steps):
-        a, b, c = table[min(i, len(table) - 1)]
-        gram = x @ x.mT
-        x = torch.baddbmm(x, torch.baddbmm(gram, gram, gram, beta=b, alpha=c), x, beta=a)
-    return (x.mT if tall else x).contiguous()
-
-
-def muon_update(part: Tensor, velocity: Tensor, clip: Tensor, momentum: Tensor, cfg: Config) -> None:
-    """Turn the gradients in `part` into their updates, in place, with Nesterov momentum."""
-    gradient = part.float() * clip
-    velocity.mul_(momentum).add_(gradient)
-    part.copy_(orthogonalise(gradient + momentum * velocity, cfg))
-
-
-class Bank:
-    """Muon for the matrices of one shape. They are stacked, and each rank orthogonalises its slice of the stack."""
-
-    def __init__(self, weights: list[Tensor], job: Job) -> None:
-        self.weights, self.cfg, self.world = weights, job.cfg, job.world
-        each, first = -(-len(weights) // job.world.size), weights[0].detach()
-        self.momentum = first.new_zeros(each, *first.shape)
-        self.part = self.momentum.to(getattr(torch, job.cfg.compute_dtype), copy=True)
-        self.stack = self.part.new_zeros(each * job.world.size, *first.shape)  # The padding stays zero.
-
-    def reduce(self) -> Wait:
-        torch._foreach_copy_(self.stack[: len(self.weights)].unbind(), gradients(self.weights))
-        return self.world.scatter_sum(self.part, self.stack)
-
-    def share_update(self, clip: Tensor, momentum: Tensor) -> Wait:
-        compiled(muon_update, self.cfg.compile)(self.part, self.momentum, clip, momentum, self.cfg)
-        return self.world.gather(self.stack, self.part)
-
-    def apply(self, lr: float) -> None:
-        updates = self.stack[: len(self.weights)].float().unbind()
-        torch._foreach_add_(self.weights, updates, alpha=-lr * max(1, self.part.size(1) / self.part.size(2)) ** 0.5)
-
-    def whole_momentum(self) -> Tensor:
-        whole = torch.empty_like(self.stack, dtype=torch.float32)
-        self.world.gather(whole, self.momentum)()
-        return whole[: len(self.weights)]
-
-    def load_momentum(self, whole: Tensor) -> None:
-        mine = whole[self.world.rank * len(self.momentum) :][: len(self.momentum)]
-        self.momentum[: len(mine)] = mine
-
-
-def gradients(weights: Iterable[Tensor]) -> list[Tensor]:
-    """Zeros stand in where this rank had no work, or the forward pass did not reach a weight."""
-    return [torch.zeros_like(weight) if weight.grad is None else weight.grad for weight in weights]
-
-
-def flat_gradient(weights: Sequence[Tensor]) -> Tensor:
-    return torch.cat([gradient.flatten() for gradient in gradients(weights)])
-
-
-def set_gradients(weights: Sequence[Tensor], flat: Tensor) -> None:
-    for weight, part in zip(weights, flat.split([weight.numel() for weight in weights])):
-        weight.grad = part.view_as(weight)
-
-
-def clip_factor(length: Tensor, limit: float) -> Tensor:
-    return ((limit or math.inf) / (length + 1e-6)).clamp(max=1)
-
-
-def role_of(name: str) -> str:
-    if is_block_matrix(name):
-        return "matrix"
-    return "table" if name.endswith("table.weight") else "head" if name == "head.weight" else "other"
-
-
-class Optimizer:
-    def __init__(self, model: GPT, job: Job) -> None:
-        self.cfg, self.world, cfg = job.cfg, job.world, job.cfg
-        self.rates = {  # AdamW's roles, with rate and weight decay. Muon has the role "matrix".
-            "table": (cfg.tied_embed_lr if cfg.tie_embeddings else cfg.embed_lr, cfg.embed_wd),
-            "head": (cfg.head_lr, cfg.adam_wd),
-            "other": (cfg.scalar_lr, cfg.adam_wd),
-        }
-        roles: dict[str, list[Tensor]] = {role: [] for role in ("matrix", *self.rates)}
-        for name, weight in model.named_parameters():
-            roles[role_of(name)].append(weight)
-        shapes = sorted({weight.shape for weight in roles["matrix"]})
-        self.banks = [Bank([w for w in roles["matrix"] if w.shape == shape], job) for shape in shapes]
-        self.replicated = [weight for role in self.rates for weight in roles[role]]
-        groups = [{"params": roles[role], "weight_decay": decay} for role, (_, decay) in self.rates.items()]
-        self.adam = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, fused=True)
-
-    @torch.no_grad()
-    def step(self, lr_scale: float, momentum: float) -> Tensor:
-        """Sum the ranks' gradients, clip once, and update. Returns the norm before clipping."""
-        lr = lr_scale * self.cfg.matrix_lr
-        flat = flat_gradient(self.replicated).to(self.banks[0].part.dtype)
-        waits = [self.world.sum(flat), *(bank.reduce() for bank in self.banks)]
-        matrices = [weight for bank in self.banks for weight in bank.weights]
-        torch._foreach_mul_(matrices, 1 - lr * self.cfg.muon_wd)  # Work that needs no gradient hides the traffic.
-        for wait in waits:
-            wait()
-        flat = flat.float()
-        length = self._gradient_norm(flat)
-        clip = clip_factor(length, self.cfg.grad_clip_norm)
-        carried = clip.new_full((), momentum)  # A tensor, since each new number would be a new graph.
-        waits = [bank.share_update(clip, carried) for bank in self.banks]  # One travels while the next is computed.
-        set_gradients(self.replicated, flat * clip)
-        for group, (rate, _) in zip(self.adam.param_groups, self.rates.values()):
-            group["lr"] = lr_scale * rate
-        self.adam.step()
-        for bank, wait in zip(self.banks, waits):
-            wait()
-            bank.apply(lr)
-        return length
-
-    def _gradient_norm(self, flat: Tensor) -> Tensor:
-        lengths = torch._foreach_norm([bank.part for bank in self.banks], 2, torch.float32)
-        sharded = torch.stack(lengths).square().sum()
-        self.world.sum(sharded)()
-        return (sharded + flat.square().sum()).sqrt()
-
-    def state_dict(self) -> Json:
-        """Unsharded, so that any number of ranks can load it. Every rank must call this."""
-        return {
-            "adam": self.adam.state_dict()["state"],
-            "muon": dict(enumerate(b.whole_momentum() for b in self.banks)),
-        }
-
-    def load_state_dict(self, state: Json) -> None:
-        self.adam.load_state_dict(self.adam.state_dict() | {"state": state["adam"]})
-        for i, bank in enumerate(self.banks):
-            bank.load_momentum(state["muon"][i])
-
-
-# ---- Schedule --------------------------------------------------------------------------------------------------------
-# Ranks that each trust their own clock leave the loop at different steps and hang. So everything here is a function
-# of the step and of one time that all ranks have agreed on.
-
-SWA_BELOW = 0.2  # The multiplier of the learning rate under which snapshots are averaged.
-
-
-class Plan(NamedTuple):
-    progress: float
-    lr_scale: float
-    momentum: float
-    looped: bool
-    qat: bool
-    swa: bool
-
-
-def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
-    """Whichever of the clock and ITERATIONS binds first sets the pace."""
-    progress = min(1, max(step / max(1, cfg.iterations), seconds / cfg._loop_seconds))
-    if cfg.warmdown_frac:
-        lr_scale = (1 - progress) / cfg.warmdown_frac
-    else:
-        affordable = (cfg._loop_seconds - seconds) * step / seconds if step and seconds else math.inf
-        lr_scale = min(cfg.iterations - step, affordable) / cfg.warmdown_iters if cfg.warmdown_iters else 1
-    # A warmdown is never longer than the run. Else a short run, or a slow first step, would start in its last phase.
-    lr_scale = min(1.0, max(lr_scale, 1 - progress, cfg.min_lr))
-    ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
-    return Plan(
-        progress,
-        lr_scale,
-        momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
-        looped=cfg.num_loops > 0 and progress >= cfg.enable_looping_at,
-        qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
-        swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
-    )
-
-
-def out_of_time(cfg: Config, seconds: float, step_seconds: Sequence[float]) -> bool:
-    """Stop ahead of the limit, with room for a step twice as slow as the slowest recent one."""
-    return seconds + 2 * max(step_seconds[-10:], default=0) >= cfg._loop_seconds
-
-
-class Clock:
-    """Training time. It only ever runs on: starting it again continues from the agreed value."""
-
-    def __init__(self, world: World, seconds: float) -> None:
-        self.world, self.zero = world, 0.0
-        self.start(seconds)
-
-    def start(self, seconds: float) -> None:
-        self.world.gather_numbers(0)  # Start together.
-        self.zero = self.world.now() - seconds
-        self.started_from, self.started = seconds, self.world.stamp()
-
-    def read(self) -> float:
-        return time.perf_counter() - self.zero
-
-    def read_at(self, stamp: Any) -> float:
-        return self.started_from + seconds_between(self.started, stamp)
-
-
-class Averages:
-    """The EMA and the SWA of the weights. What is exported is the mean of those that exist."""
-
-    def __init__(self, model: GPT, cfg: Config) -> None:
-        self.cfg, self.weights = cfg, weights_of(model)
-        self.means: dict[str, Weights] = {}
-        self.counts = {"ema": 0, "swa": 0}  # Steps so far in each one's phase.
-
-    def update(self, swa: bool) -> None:
-        if decay := self.cfg.ema_decay:
-            self.counts["ema"] += 1
-            # Bias-corrected: the plain form would leave much of the initial weights in a short run.
-            self._blend("ema", (1 - decay) / (1 - decay ** self.counts["ema"]))
-        if swa:
-            snapshots, since = divmod(self.counts["swa"], self.cfg.swa_every)
-            self.counts["swa"] += 1
-            if not since:
-                self._blend("swa", 1 / (snapshots + 1))
-
-    def _blend(self, kind: str, share: float) -> None:
-        if kind not in self.means:
-            self.means[kind] = {name: weight.clone() for name, weight in self.weights.items()}
-        torch._foreach_lerp_(list(self.means[kind].values()), list(self.weights.values()), share)
-
-    def result(self) -> Weights:
-        means = list(self.means.values()) or [self.weights]
-        return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in self.weights}
-
-    def state_dict(self) -> Json:
-        return {"means": self.means, "counts": self.counts}
-
-    def load_state_dict(self, state: Json) -> None:
-        self.counts = dict(state["counts"])
-        for kind, mean in state["means"].items():
-            self.means[kind] = {name: mean[name].to(weight.device, copy=True) for name, weight in self.weights.items()}
-
-
-# ---- Evaluation ------------------------------------------------------------------------------------------------------
-# Every mode is a list of windows that covers each target once. Target i is token i + 1, predicted at position i.
-
-
-class Window(NamedTuple):
-    start: int  # First position that the model reads.
-    first: int  # First target that it scores.
-    end: int
-
-
-def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
-    """Cover the span's targets, the tail too. Each window but the first scores the last `stride` of its `length`."""
-    start, first, windows = max(span.start, span.first + stride - length), span.first, []
-    while first < span.end:
-        windows.append(Window(start, first, min(start + length, span.end)))
-        start, first = start + stride, windows[-1].end
-    return windows
-
-
-def plan_document_windows(tokens: np.ndarray, bos_id: int, length: int, stride: int) -> list[Window]:
-    """Cover the targets so that each sees its document from the start, or else at least `length - stride` of it."""
-    starts = np.r_[0, np.flatnonzero(tokens == bos_id)]
-    first, targets = 0, len(tokens) - 1
-    windows = []
-    while first < targets:
-        document = int(starts[starts.searchsorted(first, side="right") - 1])
-        start = max(document, first + stride - length)
-        windows.append(Window(start, first, min(start + length, targets)))
-        first = windows[-1].end
-    return windows
-
-
-class Score(NamedTuple):
-    loss: float
-    bpb: float
-    seconds: float
-
-
-def bits_per_byte(nats: float, text_bytes: int) -> float:
-    return nats / math.log(2) / text_bytes
-
-
-class Scorecard:
-    """The loss of every target, with proof that each was scored once."""
-
-    def __init__(self, tokens: np.ndarray, world: World) -> None:
-        self.tokens, self.world = tokens, world
-        self.nats = torch.zeros(len(tokens) - 1, device=world.device)
-        self.visits = np.zeros(len(tokens) - 1, np.uint8)
-
-    def add(self, losses: Tensor, windows: Sequence[Window], skipped: int = 0) -> None:
-        """`losses` lacks the first `skipped` positions of each window."""
-        for row, (start, first, end) in zip(losses.detach(), windows):
-            self.nats[first:end] = row[first - start - skipped : end - start - skipped]
-            self.visits[first:end] += 1
-
-    def close(self) -> Tensor:
-        visits = torch.from_numpy(self.visits).to(self.world.device)
-        self.world.sum(visits)()
-        self.world.sum(self.nats)()
-        if not (visits == 1).all():
-            raise AssertionError("a target was skipped or scored twice")
-        return self.nats
-
-
-def window_batch(model: GPT, tokens: np.ndarray, windows: Sequence[Window], rows: int, length: int) -> Batch:
-    inputs = np.full((rows, length), int(model.bos_id == 0))  # Padding must not look like many documents.
-    targets = np.full((rows, length), -1)
-    for row, (start, first, end) in enumerate(windows):
-        inputs[row, : end - start] = tokens[start:end]
-        targets[row, first - start : end - start] = tokens[first + 1 : end + 1]
-    return make_batch(inputs, targets, model.mask_id, model.rotation.device)
-
-
-class Reader:
-    """Runs a model over windows of the shape that an EVAL_MODE gives."""
-
-    def __init__(self, job: Job, model: GPT, mode: str, most_rows: int = 2**62) -> None:
-        self.cfg, self.model, n = job.cfg, model, job.cfg.eval_seq_len
-        # Under document masks every query trains with its segment's first key in sight, and heads may rest on that
-        # key. A lookback would take it away, so such a model streams in windows that start where documents do.
-        self.by_document = mode == "stream" and model.cfg.doc_mask
-        self.length, self.stride, self.lookback = {
-            "plain": (n, n, 0),
-            "sliding": (n, job.cfg.eval_stride, 0),
-            "stream": (n, max(1, n // 4), 0)
-            if self.by_document
-            else (STREAM_PIECE * n, STREAM_PIECE * n - n + 1, n - 1),
-        }[mode]
-        self.rows = max(1, min(most_rows, job.cfg.micro_batch_tokens // self.length))
-
-    def windows(self, tokens: np.ndarray) -> list[Window]:
-        if self.by_document:
-            return plan_document_windows(tokens, self.model.bos_id, self.length, self.stride)
-        return plan_windows(Window(0, 0, len(tokens) - 1), self.length, self.stride)
-
-    def losses(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Sequence[Window]]]:
-        for at in range(0, len(windows), self.rows):
-            some = windows[at : at + self.rows]
-            # Compiled code sees one shape, however short the tail is.
-            shape = (self.rows, self.length) if self.cfg.compile else (len(some), max(w.end - w.start for w in some))
-            batch = window_batch(self.model, tokens, some, *shape)
-            yield compiled(token_losses, self.cfg.compile)(self.model, batch, True, self.lookback), some
-
-    @torch.no_grad()
-    def score(
-        self, card: Scorecard, windows: Sequence[Window], progress: Callable[[float], None] | None = None
-    ) -> None:
-        for i, (losses, some) in enumerate(self.losses(card.tokens, windows)):
-            card.add(losses, some)
-            if progress:
-                progress(i * self.rows / len(windows))
-
-
-class Budget:
-    """Says when test-time training must stop, so that the rest can be scored frozen inside MAX_EVAL_SECONDS."""
-
-    def __init__(self, job: Job, reader: Reader) -> None:
-        self.start, self.limit = job.world.now(), job.cfg.max_eval_seconds or math.inf
-        blank = Scorecard(np.zeros(reader.length + 1, int), job.world)
-        reader.score(blank, [Window(0, 0, reader.length)] * reader.rows)
-        self.checked, self.rows = job.world.now(), reader.rows
-        self.batch_seconds, self.longest_step = self.checked - self.start, 0.0
-
-    def allows_step(self, frozen_windows: float) -> bool:
-        now = time.perf_counter()
-        self.longest_step, self.checked = max(0.9 * self.longest_step, now - self.checked), now
-        rest = 1.25 * (frozen_windows / self.rows + 2) * self.batch_seconds
-        return now - self.start + 2 * self.longest_step + rest < 0.97 * self.limit
-
-
-def learn_chunk(job: Job, learner: Reader, tokens: np.ndarray, first: int, end: int, sgd: torch.optim.SGD) -> None:
-    weights, world = list(learner.model.parameters()), job.world
-    windows = plan_windows(Window(first, first, end), learner.length, learner.stride)
-    for _ in range(job.cfg.ttt_epochs):
-        for losses, _ in learner.losses(tokens, windows[world.rank :: world.size]):
-            (losses.sum() / (end - first)).backward()
-        flat = flat_gradient(weights)
-        world.sum(flat)()
-        set_gradients(weights, flat * clip_factor(flat.norm(), 1))
-        sgd.step()
-        sgd.zero_grad()
-
-
-def score_with_sgd(job: Job, model: GPT, card: Scorecard) -> int:
-    """Go through the stream in chunks, training all weights on each after scoring it. Returns targets left frozen."""
-    cfg, world, targets = job.cfg, job.world, len(card.nats)
-    reader = Reader(job, model, cfg.eval_mode)
-    learner = Reader(job, model, "plain", -(-cfg.ttt_chunk_tokens // (cfg.eval_seq_len * world.size)))
-    windows, budget = reader.windows(card.tokens), Budget(job, reader)
-    sgd = torch.optim.SGD(model.parameters(), cfg.ttt_lr, momentum=cfg.ttt_momentum)
-    done = 0
-    for _, group in itertools.groupby(windows, lambda window: window.first // cfg.ttt_chunk_tokens):
-        chunk = list(group)
-        reader.score(card, chunk[world.rank :: world.size])  # Score first: only scored targets may be learned from.
-        done += len(chunk)
-        in_time = world.gather_numbers(budget.allows_step((len(windows) - done) / world.size)).all()
-        if done == len(windows) or not in_time:
-            break
-        sgd.param_groups[0]["lr"] = cfg.ttt_lr * (1 + math.cos(math.pi * chunk[0].first / targets)) / 2
-        learn_chunk(job, learner, card.tokens, chunk[0].first, chunk[-1].end, sgd)
-        job.log.progress("sgd evaluation", done / len(windows))
-    reader.score(card, windows[done + world.rank :: world.size])
-    return targets - chunk[-1].end
-
-
-class Adapter(nn.Module):
-    """Wraps a module and adds each document's own low-rank function of its input x [documents, T, d_in]."""
-
-    def __init__(self, base: nn.Module, d_out: int, documents: int, cfg: Config, generator: torch.Generator) -> None:
-        super().__init__()
-        self.base, self.gain = base, cfg.ttt_lora_alpha / cfg.ttt_lora_rank
-        # Every document starts from the same values, so its score does not depend on its neighbours.
-        self.initial = (2 * torch.rand(cfg.model_dim, cfg.ttt_lora_rank, generator=generator) - 1) / cfg.model_dim**0.5
-        self.down, self.up = filled(0, documents, *self.initial.shape), filled(0, documents, cfg.ttt_lora_rank, d_out)
-
-    @torch.no_grad()
-    def reset(self) -> None:
-        self.down.copy_(self.initial.to(self.down.device))
-        self.up.zero_()
-
-    def forward(self, x: Tensor, *rest: object, scale: Tensor | None = None) -> Tensor:
-        down, up = self.down[: x.size(0)], self.up[: x.size(0)]
-        up = up if scale is None else scale * up
-        correction = torch.bmm(self.gain * torch.bmm(x, down.to(x.dtype)), up.to(x.dtype))
-        return self.base(x, *rest, scale=scale) + correction
-
-
-def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
-    """A frozen copy with its loops unrolled, so that each pass through a layer has adapters of its own."""
-    adapted: Any = copy.deepcopy(model).requires_grad_(False)
-    adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
-    adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
-    adapted.blocks = nn.ModuleList(copy.deepcopy(adapted.blocks[layer]) for layer in model.routes[True])
-    adapted.routes = [list(range(len(adapted.blocks)))] * 2
-    wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
-    for block in adapted.blocks:
-        for name in "qkv" if cfg.ttt_k_lora else "qv":
-            base = getattr(block.attn, name)
-            setattr(block.attn, name, wrap(base, len(base.weight)))
-        block.attn, block.mlp = wrap(block.attn, cfg.model_dim), wrap(block.mlp, cfg.model_dim)
-    adapted.head = wrap(adapted.head, cfg.vocab_size)
-    return adapted.to(model.rotation.device)
-
-
-def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
-    """Longest first. A document's last target is the marker that opens the next."""
-    edges = np.unique(np.r_[0, np.flatnonzero(tokens == bos_id), len(tokens) - 1]).tolist()
-    return sorted((Window(a, a, b) for a, b in itertools.pairwise(edges)), key=lambda span: span.start - span.end)
-
-
-def adapt_documents(job: Job, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
-    """Score documents side by side, a chunk and then a step at a time. After each, yield what is left of them."""
-    cfg, size = job.cfg, job.cfg.ttt_chunk_size
-    for module in adapted.modules():
-        if isinstance(module, Adapter):
-            module.reset()
-    weights = [weight for weight in adapted.parameters() if weight.requires_grad]
-    adam = torch.optim.AdamW(weights, cfg.ttt_lora_lr, (0.0, cfg.ttt_beta2), 1e-10, cfg.ttt_weight_decay, fused=True)
-    # The chunked back end loops over the length in Python, which would mean a graph for each length.
-    losses_of = compiled(token_losses, cfg.compile and cfg.attention != "chunked")
-    for reach in range(size, spans[0].end - spans[0].start + size, size):
-        length = min(reach, cfg.eval_seq_len)
-        windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
-        rows = max(len(windows), min(2, len(weights[0])))  # A single row would need a graph of its own.
-        batch = window_batch(adapted, card.tokens, windows, rows, length)
-        for tensor, dim in itertools.product(batch[:2], (0, 1)):
-            torch._dynamo.maybe_mark_dynamic(tensor, dim)
-        losses = losses_of(adapted, batch, True, 0, size)
-        card.add(losses, windows, length - size)  # Score first: only scored targets may be learned from.
-        losses.mean(1).sum().backward()
-        adam.step()
-        adam.zero_grad()
-        # Longest first, so the documents that go on keep their rows.
-        spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
-        yield spans
-
-
-def score_with_lora(job: Job, model: GPT, card: Scorecard) -> int:
-    """Adapt to each document alone, from scratch. Returns the number of targets that were scored frozen."""
-    cfg, world = job.cfg, job.world
-    reader, stride = Reader(job, model, "plain"), cfg.eval_seq_len // 2
-    rows, budget = min(cfg.ttt_batch_size, reader.rows), Budget(job, reader)
-    adapted = with_adapters(model, cfg, rows)
-    waiting = split_documents(card.tokens, model.bos_id)[world.rank :: world.size]
-
-    def frozen_windows(spans: list[Window]) -> int:
-        return sum((span.end - span.first) // stride + 1 for span in spans)
-
-    total, active = frozen_windows(waiting), waiting[:0]
-    while waiting and not active and budget.allows_step(frozen_windows(waiting)):
-        spans, waiting = waiting[:rows], waiting[rows:]
-        later = frozen_windows(waiting)
-        for active in adapt_documents(job, adapted, card, spans):
-            left = later + frozen_windows(active)
-            job.log.progress("lora evaluation", 1 - left / total)
-            if not budget.allows_step(left):
-                break
-    reader.score(card, [window for span in active + waiting for window in plan_windows(span, reader.length, stride)])
-    return int(world.gather_numbers(sum(span.end - span.first for span in active + waiting)).sum())
-
-
-def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor:
-    """The nats of every target, on every rank. `mode` is an EVAL_MODE or a TTT_MODE; "sgd" changes the model."""
-    card = Scorecard(tokens, job.world)
-    if mode in ("sgd", "lora"):
-        if frozen := (score_with_sgd if mode == "sgd" else score_with_lora)(job, model, card):
-            job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
-    else:
-        reader = Reader(job, model, mode)
-        windows = reader.windows(tokens)[job.world.rank :: job.world.size]
-        reader.score(card, windows, functools.partial(job.log.progress, f"{mode} evaluation"))
-    return card.close()
-
-
-def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
-    start = job.world.now()
-    losses = target_losses(job, model, data.val, mode)
-    nats = losses.sum(dtype=torch.float64).item()
-    need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
-    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
-
-
-def reported_modes(cfg: Config) -> list[str]:
-    return list(dict.fromkeys(["plain", final_mode(cfg)]))
-
-
-# ---- Export ----------------------------------------------------------------------------------------------------------
-# Both methods round every matrix at a coarseness that one number sets, and search for the finest one that fits.
-# docs/export.md has the derivation and the file format.
-
-Curvature = dict[str, list[Tensor]]  # By matrix: [H] from its inputs, or [G, H] from its gradients.
-ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 1
-PREAMBLE = struct.Struct("<4sII")  # Magic, version, bytes of the header.
-TRELLIS_HEAD = struct.Struct("<3f2I")  # Price, least and greatest step, largest code, bytes of the factors.
-INPUT_DAMPING, GRADIENT_DAMPING = 0.01, 0.1
-
-
-def input_curvature(layers: Mapping[str, Any], passes: Iterable[Tensor]) -> Curvature:
-    """GPTQ's H, the sum of x x^T over each layer's inputs, in the forward passes that iterating over `passes` makes."""
-    curvature = {name: [layer.weight.new_zeros([layer.weight.size(1)] * 2)] for name, layer in layers.items()}
-
-    def observe(name: str, _: nn.Module, inputs: tuple[Tensor]) -> None:
-        x = inputs[0].flatten(0, -2).float()
-        curvature[name][0].addmm_(x.T, x)
-
-    hooks = [layer.register_forward_pre_hook(functools.partial(observe, name)) for name, layer in layers.items()]
-    with torch.no_grad():
-        for _ in passes:
-            pass
-    for hook in hooks:
-        hook.remove()
-    return curvature
-
-
-def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor]) -> Curvature:
-    """G and H, sums of D D^T and D^T D over gradients D. That needs no hook and suits tied and looped weights."""
-    curvature = {name: [weight.new_zeros(n, n) for n in weight.shape] for name, weight in matrices.items()}
-    for loss in losses:
-        grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()))
-        for (rows, columns), grad in zip(curvature.values(), grads):
-            add_outer_product(rows, grad)
-            add_outer_product(columns, grad.T)
-    return curvature
-
-
-def add_outer_product(total: Tensor, grad: Tensor) -> None:
-    """Add grad @ grad.T with its trace kept but its columns evened out, or a few loud ones would decide it all."""
-    energy = grad.square().sum(0)
-    weight = 1 / (energy + 0.1 * energy.mean() + 1e-30)
-    total.addmm_(grad * (weight * (energy.sum() / (weight @ energy + 1e-30))), grad.T)
-
-
-def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
-    """Losses of logits on labels drawn from them. Their gradients give the curvature of the KL divergence."""
-    generator = torch.Generator().manual_seed(0)
-    for logits in passes:
-        totals = softcap(logits.detach(), cap).softmax(-1).cumsum(-1)
-        draws = torch.rand(*logits.shape[:2], 1, generator=generator).to(logits.device) * totals[..., -1:]
-        yield cross_entropy(logits, torch.searchsorted(totals, draws)[..., 0], cap)
-
-
-def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curvature:
-    model = copy.copy(model)
-    model.ops = PLAIN  # And eager: hooks see a Linear neither inside a kernel nor in compiled code.
-    logits = (model(batch.inputs, batch.bounds) for batch in batches)
-    if method == "trellis":
-        losses = sampled_losses(logits, model.cfg.logit_softcap)
-        return gradient_curvature({name: w for name, w in model.named_parameters() if is_matrix(name)}, losses)
-    layers = {f"{name}.weight": layer for name, layer in model.blocks.named_modules(prefix="blocks")}
-    return input_curvature({name: layer for name, layer in layers.items() if isinstance(layer, Linear)}, logits)
-
-
-def factorise(curvature: Tensor, damping: float, notes: list[str]) -> tuple[Tensor, Tensor] | None:
-    """Write it as L^T diag(reach)^-2 L and return (L, reach), or None for the identity to stand in.
-
-    L is unit lower triangular. Row i says how the errors before entry i shift its target, and `reach` is the error
-    there that costs one unit of damage.
-    """
-    mean = curvature.diagonal().mean()
-    for boost in (1, 10, 100) if 0 < mean < math.inf else ():
-        damped = curvature.flip(0, 1).double()
-        damped.diagonal().add_(boost * damping * mean)
-        root, failed = torch.linalg.cholesky_ex(damped)
-        if not failed and root.isfinite().all():
-            notes += [f"curvature needed {boost} times the damping"] * (boost > 1)
-            root = root.float().flip(0, 1)
-            return (root / root.diagonal()).T.contiguous(), 1 / root.diagonal()
-    notes.append("curvature is zero or not positive definite, so the identity stands in")
-    return None
-
-
-def deflate(*arrays: np.ndarray) -> bytes:
-    """Huffman coding alone: rounded weights have no repeats to find, and looking for them costs bytes and time.
-
-    The low and the high bytes of each array get a block, and so a code, of their own.
-    """
-    packer = zlib.compressobj(9, wbits=-15, memLevel=9, strategy=zlib.Z_HUFFMAN_ONLY)
-    planes = [plane for x in arrays for plane in np.ascontiguousarray(x).reshape(-1, 1).view(np.uint8).T]
-    return b"".join(packer.compress(plane.tobytes()) + packer.flush(zlib.Z_BLOCK) for plane in planes) + packer.flush()
-
-
-def inflate(blob: bytes, *layout: tuple[str, int]) -> list[np.ndarray]:
-    """The arrays that `deflate` took, given the type and the length of each."""
-    sizes = [np.dtype(dtype).itemsize * count for dtype, count in layout]
-    raw = np.frombuffer(zlib.decompressobj(-15).decompress(blob, max(1, sum(sizes))), np.uint8)
-    parts = np.split(raw, np.cumsum(sizes)[:-1])
-    return [x.reshape(np.dtype(dtype).itemsize, n).T.copy().view(dtype)[:, 0] for x, (dtype, n) in zip(parts, layout)]
-
-
-class Packed(NamedTuple):
-    kind: str  # Its key in DECODERS.
-    blob: bytes
-    checksum: int  # Of the float32 values that the encoder meant.
-    damage: float | None = None  # Predicted loss, in nats a token.
-
-
-def fingerprint(values: np.ndarray) -> int:
-    return zlib.crc32(values.astype("<f4").tobytes())
-
-
-def pack_small(weight: Tensor) -> Packed:
-    values = weight.cpu().clamp(-65504, 65504).numpy().astype("<f2")
-    return Packed("float16", deflate(values), fingerprint(values))
-
-
-def round_gptq(weight: Tensor, steps: Tensor, levels: float, lower: Tensor) -> Tensor:
-    """Round column by column, each making up for the errors before it."""
-    exact = (weight / steps).T.contiguous()
-    codes, errors = torch.empty_like(exact), torch.empty_like(exact)
-    for a in range(0, len(exact), 128):  # Blocks turn most of the work into matrix products.
-        targets = exact[a : a + 128] + lower[a : a + 128, :a] @ errors[:a]
-        for j, target in enumerate(targets, a):
-            codes[j] = target.addmv(errors[a:j].T, lower[j, a:j]).round_().clamp_(-levels, levels)
-            torch.sub(exact[j], codes[j], out=errors[j])
-    return codes.T
-
-
-class RowCoder:
-    """EXPORT=int6: a step for each row, GPTQ where there is curvature, and Huffman coding."""
-
-    offset = None
-
-    def __init__(self, weight: Tensor, curvature: list[Tensor] | None, levels: float) -> None:
-        self.weight, self.levels = weight, levels
-        self.notes: list[str] = []
-        self.factors = None
-        if curvature:
-            self.order = curvature[0].diagonal().argsort(descending=True, stable=True)
-            self.factors = factorise(curvature[0][self.order][:, self.order], INPUT_DAMPING, self.notes)
-
-    def codes_on(self, steps: Tensor) -> Tensor:
-        if not self.factors:
-            return (self.weight / steps).round().clamp(-self.levels, self.levels)
-        return round_gptq(self.weight[:, self.order], steps, self.levels, self.factors[0])[:, self.order.argsort()]
-
-    def encode(self, coarseness: float, _: float) -> Packed:
-        steps = row_steps(self.weight, self.levels / 2**coarseness)
-        codes, scales = self.codes_on(steps).to(torch.int8).cpu().numpy(), steps.cpu().numpy()
-        return Packed("rows", deflate((scales.view("<u4") >> 16).astype("<u2"), codes), fingerprint(codes * scales))
-
-
-def decode_rows(blob: bytes, shape: list[int]) -> np.ndarray:
-    steps, codes = inflate(blob, ("<u2", shape[0]), ("i1", math.prod(shape)))
-    return codes.reshape(shape) * (steps.astype("<u4") << 16).view("<f4")[:, None]
-
-
-TRELLIS_CODE = (0o103, 0o24)  # Parity checks of Ungerboeck's 64-state code. The artifact format depends on them.
-
-
-def trellis_successors() -> np.ndarray:
-    """State s offers the levels 2k + (s & 1); taking k leads to state [s, k & 1]."""
-    states = np.arange(1 << TRELLIS_CODE[0].bit_length() - 1)[:, None]
-    return (states ^ (states & 1) * TRELLIS_CODE[0] ^ np.arange(2) * TRELLIS_CODE[1]) >> 1
-
-
-def trellis_branches() -> np.ndarray:
-    """For each state, the two ways into it, each as 4 * (the state before) + (its level mod 4)."""
-    ways = np.argsort(trellis_successors().ravel(), kind="stable").reshape(-1, 2)
-    return (4 * (ways >> 1) + 2 * (ways & 1) + (ways >> 1 & 1)).astype(np.uint32)
-
-
-def viterbi(targets: np.ndarray, branches: np.ndarray) -> np.ndarray:
-    """The levels, on a path from state 0, with the least squared error. Runs under numba."""
-    count, states = len(targets), len(branches)
-    cost, ahead, miss = np.full(states, 1e30, np.float32), np.empty(states, np.float32), np.empty(4, np.float32)
-    took, levels = np.empty((count, states), np.uint8), np.empty(count, np.int32)
-    cost[0] = 0
-    for i in range(count):
-        for residue in range(4):
-            miss[residue] = (targets[i] - residue - 4 * np.rint((targets[i] - residue) / 4)) ** 2
-        for state in range(states):
-            a, b = branches[state, 0], branches[state, 1]
-            cost_a, cost_b = cost[a >> 2] + miss[a & 3], cost[b >> 2] + miss[b & 3]
-            ahead[state], took[i, state] = min(cost_a, cost_b), cost_b < cost_a
-        cost, ahead = ahead, cost
-    at = cost.argmin()
-    for i in range(count - 1, -1, -1):
-        branch = np.int64(branches[at, took[i, at]])
-        at, levels[i] = branch >> 2, (branch & 3) + 4 * np.rint((targets[i] - (branch & 3)) / 4)
-    return levels
-
-
-def round_trellis(
-    weight: np.ndarray, steps: np.ndarray, left: np.ndarray, right: np.ndarray, branches: np.ndarray, search: Any
-) -> tuple[np.ndarray, np.ndarray]:
-    """Two-sided GPTQ: the levels, and the residual left @ error @ right.T. Runs under numba.
-
-    An entry depends only on those above it and to its left, so each anti-diagonal is rounded at once, as one path.
-    """
-    m, n = weight.shape
-    levels, error, residual = np.empty((m, n), np.int32), np.empty_like(weight), np.empty_like(weight)
-    carried = np.empty((n, m), np.float32)  # (error @ right.T).T, so that both sums below read contiguous memory.
-    targets = np.empty(m, np.float32)
-    for diagonal in range(m + n - 1):
-        low, high = max(0, diagonal - n + 1), min(m, diagonal + 1)
-        for i in range(low, high):
-            j, along, down = diagonal - i, np.float32(0), np.float32(0)
-            for k in range(j):
-                along += error[i, k] * right[j, k]
-            for k in range(i):
-                down += left[i, k] * carried[j, k]
-            carried[j, i] = along
-            targets[i] = max(-1e6, min(1e6, (weight[i, j] + along + down) / steps[i, j]))
-        path = search(targets[low:high], branches)
-        for i in range(low, high):
-            j, level = diagonal - i, path[i - low]
-            levels[i, j], error[i, j] = level, weight[i, j] - steps[i, j] * level
-            residual[i, j] = steps[i, j] * (targets[i] - level)
-            carried[j, i] += error[i, j]
-    return levels, residual
-
-
-@functools.cache
-def jitted(function: Callable[..., Any]) -> Any:
-    return library("numba").njit(nogil=True, fastmath=True)(function)
-
-
-def replay_levels(codes: np.ndarray) -> np.ndarray:
-    """Walk all anti-diagonals at once, a row at a time, to learn the parity that each code leaves out."""
-    successors, (m, n) = trellis_successors(), codes.shape
-    states, levels = np.zeros(m + n, int), np.empty_like(codes)
-    for i, row in enumerate(codes):
-        levels[i] = 2 * row + (states[i : i + n] & 1)
-        states[i : i + n] = successors[states[i : i + n], row & 1]
-    return levels
-
-
-# The decoder must repeat the encoder's numbers to the bit on any machine. So they come from stored integers and this
-# table by multiplication and division, which IEEE 754 fixes, and never from pow or exp, which it does not.
-EIGHTH_OCTAVES = (1.0, 1.0905077, 1.1892071, 1.2968396, 1.4142135, 1.5422108, 1.6817929, 1.8340081)
-
-
-def eighths(values: np.ndarray, every: int = 1) -> np.ndarray:
-    return (every * np.rint(8 * np.log2(values) / every)).astype("<i2")
-
-
-def outer_powers(rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    a, b = (np.ldexp(np.array(EIGHTH_OCTAVES)[x & 7], x.astype(np.int32) >> 3) for x in (rows, columns))
-    return a[:, None] * b
-
-
-def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray) -> np.ndarray:
-    price, least, greatest = limits
-    return (price * outer_powers(rows, columns)).clip(least, greatest).astype(np.float32)
-
-
-def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
-    """Row and column factors of the codes' spread. They are in units of weight, where they vary least."""
-    sizes, columns = 1.25 * np.abs(codes + 0.25) * steps, np.ones(codes.shape[1])
-    for _ in range(3):
-        rows = (sizes / columns).mean(1)
-        columns = (sizes / rows[:, None]).mean(0)
-    return [eighths(rows, 2), eighths(columns, 2)]
-
-
-def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
-    scales = np.fmin(np.fmax(outer_powers(*spreads) / steps, 0.01), 1e7).ravel()  # Unlike clip, these drop a NaN.
-    family = library("constriction").stream.model.QuantizedGaussian(-largest, largest)
-    return family, np.full(steps.size, -0.25), scales
-
-
-class TrellisCoder:
-    """EXPORT=trellis: steps that give every weight's last bit the same worth, trellis rounding, and ANS coding."""
-
-    def __init__(self, weight: Tensor, curvature: list[Tensor] | None) -> None:
-        self.notes: list[str] = []
-        factors = [factorise(side, GRADIENT_DAMPING, self.notes) for side in curvature or ()] or [None, None]
-        self.informed = all(factors)
-        sides = [factor or (torch.eye(n), torch.ones(n)) for factor, n in zip(factors, weight.shape)]
-        if curvature and self.informed:  # Both sides hold the gradient's size, which must count once.
-            sides[1] = sides[1][0], sides[1][1] * curvature[1].trace().sqrt()
-        self.tall = weight.size(0) > weight.size(1)
-        self.weight = np.ascontiguousarray((weight.T if self.tall else weight).cpu().numpy())
-        self.lower, self.reach = ([x.cpu().numpy() for x in pair] for pair in zip(*sides[:: -1 if self.tall else 1]))
-        self.rms = max(1e-30, float(weight.double().square().mean().sqrt()))
-        self.bias = sum(float(np.log2(reach).mean()) for reach in self.reach) - math.log2(self.rms)
-        self.offset = self.bias if self.informed else None
-
-    def encode(self, coarseness: float, offset: float) -> Packed:
-        """Over the whole model, a step is 2^coarseness of its matrix's size on average. `offset` is the mean bias."""
-        price = 2 ** (coarseness - (offset if self.informed else self.bias))
-        # The floor keeps an outlier's code in range; the ceiling stops rows that calibration missed from blowing up.
-        least, greatest = max(1e-35, np.abs(self.weight).max() / 2**16), 1.1 * self.rms
-        limits = np.array([price, least, greatest], np.float32).tolist()
-        scales = [eighths(reach) for reach in self.reach]
-        steps = trellis_steps(limits, *scales)
-        levels, residual = jitted(round_trellis)(self.weight, steps, *self.lower, trellis_branches(), jitted(viterbi))
-        codes = levels >> 1
-        spreads, largest = fit_spreads(codes, steps), max(1, int(np.abs(codes).max()))
-        coder = library("constriction").stream.stack.AnsCoder()
-        coder.encode_reverse(codes.ravel(), *code_model(largest, spreads, steps))
-        side = deflate(*scales, *spreads)
-        blob = TRELLIS_HEAD.pack(*limits, largest, len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
-        values = steps * levels.astype(np.float32)
-        damage = float(np.square(residual / np.outer(*self.reach)).sum() / 2) if self.informed else None
-        return Packed("trellis", blob, fingerprint(values.T if self.tall else values), damage)
-
-
-def decode_trellis(blob: bytes, shape: list[int]) -> np.ndarray:
-    *limits, largest, side_bytes = TRELLIS_HEAD.unpack_from(blob)
-    (m, n), split = sorted(shape), TRELLIS_HEAD.size + side_bytes
-    if not (0 < limits[0] < math.inf and 0 < limits[1] <= limits[2] < math.inf and 0 < largest < 2**20):
-        raise ValueError("impossible steps")  # The coder would panic, which Python cannot catch as an Exception.
-    factors = inflate(blob[TRELLIS_HEAD.size : split], ("<i2", m), ("<i2", n), ("<i2", m), ("<i2", n))
-    steps = trellis_steps(limits, *factors[:2])
-    coder = library("constriction").stream.stack.AnsCoder(np.frombuffer(blob[split:], "<u4").astype(np.uint32))
-    codes = coder.decode(*code_model(largest, factors[2:], steps)).reshape(m, n)
-    values = steps * replay_levels(codes).astype(np.float32)
-    return values.T if shape[0] > shape[1] else values
-
-
-DECODERS: dict[str, Callable[[bytes, list[int]], np.ndarray]] = {
-    "zero": lambda _, shape: np.zeros(shape, np.float32),
-    "float16": lambda blob, shape: inflate(blob, ("<f2", math.prod(shape)))[0].reshape(shape),
-    "rows": decode_rows,
-    "trellis": decode_trellis,
-}
-
-
-def write_artifact(description: Json, weights: Weights, packed: Mapping[str, Packed]) -> bytes:
-    tensors = [[name, list(weights[name].shape), packed[name].kind, len(packed[name].blob)] for name in weights]
-    checksum = digest([packed[name].checksum for name in weights])[:16]
-    header = zlib.compress(json.dumps(description | {"tensors": tensors, "checksum": checksum}).encode(), 9)
-    body = PREAMBLE.pack(ARTIFACT_MAGIC, ARTIFACT_VERSION, len(header)) + header
-    body += b"".join(packed[name].blob for name in weights)
-    return body + hashlib.sha256(body).digest()[:16]
-
-
-def read_artifact(path: Path) -> Json:
-    """The description that `write_artifact` was given, with the decoded tensors under "weights"."""
-    with reading(path, "a model.bin"):
+# The loss needs no kernel, but its plain form would keep float32 logits for the backward pass.
+
+
+def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply a function a few rows at a time. The compiler needs no such help: it fuses the float32 values away."""
+    if torch.compiler.is_compiling():
+        return function(*tensors)
+    rows = max(1, (2**24 if tensors[0].is_cuda else 2**18) // tensors[0].size(1))
+    return torch.cat([function(*piece) for piece in zip(*(tensor.split(rows) for tensor in tensors))])
+
+
+class SoftcapLoss(torch.autograd.Function):
+    """Cross-entropy of softcapped logits [tokens, V] that keeps them only in their own narrow type."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+        def log_total(piece: Tensor) -> Tensor:
+            z = softcap(piece, cap)
+            return z.exp().sum(1).log() if 0 < cap < 70 else z.logsumexp(1)  # No overflow, so no pass for the maximum.
+
+        log_totals = in_pieces(log_total, logits)
+        ctx.save_for_backward(logits, targets, log_totals)
+        ctx.cap = cap
+        return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
+            z = softcap(logits, ctx.cap)
+            is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
+            surprise = ((z - log_totals[:, None]).exp() - is_target.float()) * grad[:, None]
+            return (surprise * (1 - z * z / ctx.cap**2) if ctx.cap else surprise).to(logits.dtype)
+
+        return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+    losses = SoftcapLoss.apply(logits.flatten(0, 1), targets.flatten().clamp_min(0), cap)
+    return losses.view_as(targets).masked_fill(targets < 0, 0)
+
+
+# ---- Data ------------------------------------------------------------------------------------------------------------
+# Most false records were miscounted bytes, so the count comes from the tokenizer's own definition or from the data
+# set's build, and never from a table taken on trust.
+
+SHARD_MAGIC, SHARD_VERSION, SHARD_HEADER_BYTES = 20240520, 1, 1024
+MANIFEST_VERSION = 1
+CASE_MARKERS = "\ue001\ue002\ue003\ue004"  # CaseOps ids 4 to 7: title, all capitals, capital next, escape.
+REFETCH = "Get the data with `golf data fetch` or `golf data build`."
+SCYLLA, SP1024 = "fineweb10B_scylla", "fineweb10B_sp1024"
+CASEOPS = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+RECIPE_DATA = {"window": (SCYLLA, SP1024), "baseline": (SP1024,), "frontier": (CASEOPS,), "cpu": ("python_docs",)}
+
+
+def shard_length(path: Path) -> int:
+    """The number of tokens in a shard, once its header and its size agree."""
+    need(path.is_file(), f"{path} is missing. {REFETCH}")
+    with path.open("rb") as file:
+        magic, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
+    size = path.stat().st_size
+    expected = SHARD_HEADER_BYTES + 2 * count
+    need(size, f"{path} is empty. {REFETCH}")
+    need((magic, version) == (SHARD_MAGIC, SHARD_VERSION), f"{path} does not have a shard's header. {REFETCH}")
+    need(size == expected, f"{path} is cut or damaged: {size} bytes, where its header says {expected}. {REFETCH}")
+    need(count > 0, f"{path} holds no tokens. {REFETCH}")
+    return count
+
+
+def read_shard(path: Path, sha256: str | None = None) -> np.ndarray:
+    shard_length(path)
+    raw = path.read_bytes()
+    need(not sha256 or hashlib.sha256(raw).hexdigest() == sha256, f"{path} differs from its manifest. {REFETCH}")
+    return np.frombuffer(raw, "<u2", offset=SHARD_HEADER_BYTES)
+
+
+def sample_shard(path: Path, length: int) -> np.ndarray:
+    """Ids from the start, the middle and the end: enough to catch a wrong tokenizer without reading a slow disk."""
+    offsets = [SHARD_HEADER_BYTES + 2 * max(0, at - 2048) for at in (0, length // 2, length)]
+    return np.concatenate([np.fromfile(path, "<u2", min(2048, length), offset=offset) for offset in offsets])
+
+
+@dataclass(frozen=True)
+class Tokenizer:
+    name: str
+    sha256: str
+    base_bytes: np.ndarray  # By id: the bytes of text that the token spells, a leading space aside.
+    leading_space: np.ndarray  # By id: whether it has that space.
+    is_boundary: np.ndarray  # By id: whether it cancels the next token's.
+    bos_id: int = -1
+    space_id: int = -1
+    caseops: bool = False
+
+    @property
+    def vocab_size(self) -> int:
+        return len(self.base_bytes)
+
+    def target_bytes(self, tokens: np.ndarray) -> np.ndarray:
+        """The bytes of each token but the first, which is never predicted."""
+        return self.base_bytes[tokens[1:]] + (self.leading_space[tokens[1:]] & ~self.is_boundary[tokens[:-1]])
+
+    def with_marker(self) -> Tokenizer:
+        """Add the zero-byte document marker that some TokenMonster data sets put just past the vocabulary."""
+        tables = [np.pad(table, (0, 1)) for table in (self.base_bytes, self.leading_space, self.is_boundary)]
+        return Tokenizer(self.name, self.sha256, tables[0], tables[1], tables[2], self.vocab_size)
+
+
+def read_tokenmonster(path: Path) -> tuple[int, list[bytes]]:
+    """The capcode level of a .vocab file and its pieces by id."""
+    with reading(path, "a TokenMonster .vocab (for SentencePiece, give the .model)"):
         raw = path.read_bytes()
-        magic, version, header_bytes = PREAMBLE.unpack_from(raw)
-        need(magic == ARTIFACT_MAGIC, f"{path} is not a model.bin, or its start is damaged.")
-        check_version(path, version, ARTIFACT_VERSION)
-        need(hashlib.sha256(raw[:-16]).digest()[:16] == raw[-16:], f"{path} is cut or damaged. Get a good copy.")
-        at = PREAMBLE.size + header_bytes
-        saved = json.loads(zlib.decompressobj().decompress(raw[PREAMBLE.size : at], 2**22))
-        tensors, saved["weights"] = saved.pop("tensors"), {}
-        claimed = sum(math.prod(max(1, abs(n)) for n in shape) for _, shape, _, _ in tensors)
-        need(claimed <= min(2**31, 2**22 + 1024 * len(raw)), f"{path} claims an absurd {claimed} weights.")
-        for name, shape, kind, size in tensors:
-            values, at = DECODERS[kind](raw[at : at + size], shape), at + size
-            saved["weights"][name] = torch.from_numpy(np.ascontiguousarray(values, np.float32))
-        checksum = digest([fingerprint(weight.numpy()) for weight in saved["weights"].values()])[:16]
-        need(checksum == saved.pop("checksum"), f"{path} does not decode to the weights that were saved.")
-    return saved
+
+        def u24(at: int) -> int:
+            return raw[at] | raw[at + 1] << 8 | raw[at + 2] << 16
+
+        if raw[0] > 2 or raw[1] > 1 or u24(14) > 2**16:
+            raise ValueError("unknown capcode, charset or size")
+        pieces = [b""] * u24(14)
+        entries = u24(17)
+        at = 24
+        for _ in range(entries):  # A length, the piece, then 15 bytes with its id at the ninth.
+            end = at + 1 + raw[at]
+            pieces[u24(end + 8)] = raw[at + 1 : end]  # Where an id has two entries, the later one counts.
+            at = end + 15
+        at += 256  # A table of first bytes.
+        retired = u24(at)
+        at += 3
+        for _ in range(retired):  # A length, the piece, then 7 bytes.
+            at += raw[at] + 8
+        if at != len(raw):
+            raise ValueError("wrong length")
+    return raw[0], pieces
 
 
-def search_coarseness(
-    size_at: Callable[[float], int], budget: int, slack: float, start: float, finest: float, slope: float
-) -> float:
-    """The finest coarseness that was seen to fit. `slope` is a first guess at the bytes that one unit of it saves."""
-    sizes: dict[float, int] = {}
-    low, high, x = -math.inf, math.inf, start
-    for attempt in range(30):
-        sizes[x] = size = size_at(x)
-        low, high = (low, x) if size <= budget else (x, high)
-        close = size <= budget and (budget - size <= slack or x <= finest)
-        if close or (attempt >= 12 and high < math.inf) or low > 12:
-            break
-        if attempt:
-            before = list(sizes)[-2]
-            slope = min(2 * slope, max(slope / 4, (sizes[before] - size) / (x - before)))
-        x = max(finest, x + min(4, max(-4, (size - budget + slack / 3) / slope)))  # Aim just under the cap.
-        if not low < x < high:
-            x = (low + high) / 2
-    need(high < math.inf, f"the model needs {min(sizes.values())} bytes and ARTIFACT_BYTES leaves it {budget}.")
-    return max((x for x in sizes if sizes[x] <= budget), key=sizes.__getitem__)
+def tokenmonster_row(piece: bytes, capcode: int) -> tuple[int, bool, bool]:
+    """Markers are not text, and the delete marker also removes a space, which can be in the next token."""
+    if not capcode:
+        return len(piece), False, False
+    delete, letters = (b"D", piece.translate(None, b"CW")) if capcode == 2 else (b"\x7f", piece)
+    space = letters[:1] in (b"", b" ")
+    boundary = letters.endswith(delete)
+    return len(letters) - 2 * letters.count(delete) + boundary - space, space, boundary
 
 
-TABLE_SLACK = 2  # How much coarser than QAT's grid the tables may get: their int8 is then the blocks' int6.
-GRID_MARGIN = 0.003  # The share of the budget that QAT's grid leaves for GPTQ's wider codes and the last steps.
+def sentencepiece_row(model: Any, token: int, caseops: bool) -> tuple[int, bool, bool]:
+    if model.is_control(token) or model.is_unknown(token) or model.is_unused(token) or (caseops and 4 <= token <= 7):
+        return 0, False, model.is_control(token)
+    if model.is_byte(token):
+        return 1, False, False
+    piece = model.id_to_piece(token).replace("\u2581", " ")
+    return len(piece.encode()) - piece.startswith(" "), piece.startswith(" "), False
 
 
-class Exporter:
-    """Rounds a model at any coarseness, with the same result on every rank. Ranks and threads share the matrices."""
-
-    def __init__(self, job: Job, weights: Weights, curvature: Curvature, description: Json) -> None:
-        self.job, self.weights, self.description = job, weights, description
+def load_tokenizer(path: Path) -> Tokenizer:
+    special: Json = {}
+    if path.suffix == ".vocab":
+        capcode, pieces = read_tokenmonster(path)
+        rows = [tokenmonster_row(piece, capcode) for piece in pieces]
+    else:
+        with reading(path, "a SentencePiece .model (TOKENIZER_PATH)"):
+            model = library("sentencepiece").SentencePieceProcessor(model_file=str(path))
+            caseops = [model.piece_to_id(marker) for marker in CASE_MARKERS] == [4, 5, 6, 7]
+            rows = [sentencepiece_row(model, token, caseops) for token in range(model.vocab_size())]
+        special = {"bos_id": model.bos_id(), "space_id": model.piece_to_id("\u2581"), "caseops": caseops}
         need(
-            all(w.isfinite().all() for w in weights.values()), "the weights are not finite, so they cannot be exported."
+            not model.is_unknown(special["space_id"]),
+            f"{path} has no piece for a lone space, so it would count one as three bytes. Use another tokenizer.",
         )
-        self.fixed = {name: pack_small(w) for name, w in weights.items() if not is_matrix(name)}
-        for name in (name for name, w in weights.items() if is_matrix(name) and not w.any()):
-            self.fixed[name] = Packed("zero", b"", fingerprint(np.zeros(weights[name].shape)))
-        self.names = sorted(
-            (name for name in weights if name not in self.fixed), key=lambda name: -weights[name].numel()
+    table = np.array(rows, np.int16).T
+    sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
+    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, **special)
+
+
+def meta_bytes(path: Path, tokens: np.ndarray) -> int:
+    """The bytes that a .meta.npz table claims for these targets."""
+    with reading(path, "a .meta.npz byte table (TOKENIZER_META_PATH)"), np.load(path) as meta:
+        tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
+        base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
+        return int(Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
+
+
+def fuse_case_tokens(tokens: np.ndarray, space_id: int, sizes: np.ndarray | None = None) -> tuple[np.ndarray, Any]:
+    """Make one token of a space and the case marker after it. It takes ids 8 to 10, control bytes that text lacks."""
+    spaces = np.flatnonzero(tokens[:-1] == space_id)
+    spaces = spaces[(tokens[spaces + 1] >= 4) & (tokens[spaces + 1] <= 6)]
+    at = spaces - np.arange(len(spaces))
+    fused = np.delete(tokens, spaces)
+    fused[at] += 4
+    if sizes is None:
+        return fused, None
+    fused_sizes = np.delete(sizes, spaces)
+    fused_sizes[at] += sizes[spaces]
+    return fused, fused_sizes
+
+
+def find_data(cfg: Config) -> Path:
+    """DATA_PATH, or what the settings ask for in data/datasets: here, or above the script, as for a record's."""
+    if cfg.data_path:
+        return Path(cfg.data_path)
+    names = RECIPE_DATA[cfg.recipe]
+    names_tokenmonster = cfg.tokenizer_path.endswith(".vocab") or cfg.tokenizer_meta_path
+    hosted_size = cfg.vocab_size in (1024, 4096, 8192) and cfg.recipe != "cpu"
+    is_caseops = cfg.vocab_size == 8192 and names == (CASEOPS,)
+    if cfg.vocab_size == 998 or names_tokenmonster:
+        names = (SCYLLA,)
+    elif hosted_size and not is_caseops:
+        names = (f"fineweb10B_sp{cfg.vocab_size}",)
+    elif cfg.tokenizer_path:
+        names = names[-1:]
+    roots = (Path(), *Path(__file__).absolute().parents)
+    folders = [root / "data/datasets" / name for name in names for root in roots]
+    ready = (folder for folder in folders if any(folder.glob("*.bin")) and not (folder / "INCOMPLETE").exists())
+    return next(ready, Path("data/datasets") / names[-1])
+
+
+def find_tokenizer(cfg: Config, folder: Path, manifest: Json) -> Path:
+    if cfg.tokenizer_path:
+        return Path(cfg.tokenizer_path)
+    hosted = folder.name.removeprefix("fineweb10B_sp").partition("_")
+    name = manifest["tokenizer"]["file"] if manifest else f"fineweb_{hosted[0]}_bpe{hosted[1]}{hosted[2]}.model"
+    places = [folder / name, folder.absolute().parent.parent / "tokenizers" / name]
+    places += [] if manifest else [*folder.glob("*.model"), *folder.glob("*.vocab")]
+    found = [place for place in places if place.is_file()]
+    need(found, f"found no tokenizer for {folder}. Set TOKENIZER_PATH.")
+    return found[0]
+
+
+def read_manifest(folder: Path, lengths: dict[Path, int]) -> Json:
+    """The data set's manifest, checked against its shards; empty for the challenge's plain shards."""
+    path = folder / "manifest.json"
+    if not path.exists():
+        return {}
+    with reading(path, "a data set's manifest"):
+        manifest = json.loads(path.read_bytes())
+        if manifest.get("format") != "golf-dataset":
+            return {}
+        check_version(path, manifest["version"], MANIFEST_VERSION)
+        listed = {folder / name: shard["tokens"] for name, shard in manifest["shards"].items()}
+        if differing := [shard for shard in listed | lengths if listed.get(shard) != lengths.get(shard)]:
+            raise UserError(f"{min(differing)} is missing, or is not what {path} lists. {REFETCH}")
+        train, val = (manifest["splits"][split].get("documents") or (0, 0) for split in ("train", "val"))
+        need(max(train[0], val[0]) >= min(train[1], val[1]), f"{path}: validation documents are in the training set.")
+        need(manifest["tokenizer"]["file"] and manifest["tokenizer"]["sha256"], f"{path} names no tokenizer.")
+    return manifest
+
+
+class Dataset:
+    """A folder of shards with its tokenizer. Opening it makes every check that is quick."""
+
+    def __init__(self, cfg: Config, log: Log) -> None:
+        self.folder = folder = find_data(cfg)
+        need(folder.is_dir(), f"there is no data at {folder}. {REFETCH} Or set DATA_PATH.")
+        need(not (folder / "INCOMPLETE").exists(), f"{folder} is unfinished. Run the command that makes it again.")
+        self.train, sidecars = (sorted(folder.glob(f"fineweb_{kind}_*.bin")) for kind in ("train", "val_bytes"))
+        val = sorted(set(folder.glob("fineweb_val_*.bin")) - set(sidecars))
+        need(val, f"{folder} has no fineweb_val_*.bin. {REFETCH}")
+        self.lengths = {path: shard_length(path) for path in (*self.train, *val, *sidecars)}
+        self.manifest = read_manifest(folder, self.lengths)
+        self.tokenizer_path = find_tokenizer(cfg, folder, self.manifest)
+        self.tokenizer = self._open_tokenizer(cfg, first_token=sample_shard(val[0], 1)[0])
+        self.fuses = cfg.fuse_case_tokens and self.tokenizer.caseops
+        for path in self.train:
+            self._check_ids(path, sample_shard(path, self.lengths[path]))
+        self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
+        need(  # Ids from a smaller vocabulary are all in range, and would be credited with other pieces' bytes.
+            len(self.val) < 100_000 or self.val.max() >= self.tokenizer.vocab_size // 2,
+            f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
         )
-        self.coders: dict[str, RowCoder | TrellisCoder] = {}
-        for name in self.names[job.world.rank :: job.world.size]:
-            weight, sides = weights[name].to(job.world.device), curvature.pop(name, None)
-            levels = INT6_LEVELS if is_block_matrix(name) else INT8_LEVELS
-            trellis = job.cfg.export == "trellis"
-            self.coders[name] = TrellisCoder(weight, sides) if trellis else RowCoder(weight, sides, levels)
-            job.log.progress("factorising", len(self.coders) * job.world.size / (len(self.names) + job.world.size))
-        self.offset = mean_offset(job, self.coders, weights)
-        self.passes = itertools.count(1)
+        self.val_bytes = self._count_bytes(sidecars, log)
+        self._report_meta(cfg, log)
+        unfused = self.val
+        self.val = self._fuse(self.val)
+        self.fused_share = len(self.val) / len(unfused)  # Tokens that the model reads for each one in a shard.
+        if len(self.val) < len(unfused) and ((unfused >= 8) & (unfused <= 10)).any():
+            log.warn("the validation text has the bytes whose ids fused tokens take. Set FUSE_CASE_TOKENS=0.")
 
-    def encode(self, names: Sequence[str], coarseness: float) -> dict[str, Packed]:
-        mine = {name: coder for name, coder in self.coders.items() if name in names}
-        return encode_all(self.job, mine, coarseness, self.offset)
+    def _open_tokenizer(self, cfg: Config, first_token: int) -> Tokenizer:
+        path = self.tokenizer_path
+        tokenizer = load_tokenizer(path)
+        if path.suffix == ".vocab" and first_token == tokenizer.vocab_size:
+            tokenizer = tokenizer.with_marker()
+        size = tokenizer.vocab_size
+        built_with = self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
+        need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
+        need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
+        by_document = cfg.doc_mask or EVALUATORS[final_mode(cfg)].needs_documents
+        need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
+        return tokenizer
 
-    def size(self, packed: Mapping[str, Packed]) -> int:
-        return len(write_artifact(self.description, self.weights, packed))
-
-    def fit(self, budget: int, kept: Mapping[str, Packed], start: float = 0) -> tuple[float, dict[str, Packed]]:
-        """The finest coarseness at which all but the `kept` tensors fit beside those, and every tensor."""
-        names = [name for name in self.names if name not in kept]
-        results: dict[float, dict[str, Packed]] = {}
-
-        def size_at(coarseness: float) -> int:
-            results[coarseness] = {**kept, **self.encode(names, coarseness)}
-            size = self.size(results[coarseness])
-            self.job.log(f"export_pass:{next(self.passes)} coarseness:{coarseness:.4f} bytes:{size} budget:{budget}")
-            return size
-
-        count = max(1, sum(self.weights[name].numel() for name in names))
-        finest = 0.0
-        if self.job.cfg.export == "trellis":
-            bits = 8 * (budget - sum(len(packed.blob) for packed in kept.values())) / count
-            # A Gaussian costs log2(4.13 sd / spacing) bits, and a state's levels are two steps apart.
-            finest = math.log2(4.13 / 2) - 8  # More bits than that are waste.
-            start = max(finest, math.log2(4.13 / 2) - bits)
-        coarseness = search_coarseness(size_at, budget, budget / 2000, start, finest, count / 8)
-        return coarseness, results[coarseness]
-
-    def fit_on_grid(self, budget: int, grid: float) -> dict[str, Packed] | None:
-        """Keep the blocks at the coarseness that QAT trained on, and let the tables take up the slack, if they can."""
-        kept = self.fixed | self.encode([name for name in self.names if is_block_matrix(name)], grid)
-        tables = self.encode([name for name in self.names if name not in kept], grid + TABLE_SLACK)
-        if self.size(kept | tables) <= budget:
-            return self.fit(budget, kept, start=grid + TABLE_SLACK)[1]
-        self.job.log.warn("the model no longer fits on the grid that late QAT trained on, so the export leaves it.")
-        return None
-
-
-def export_weights(
-    job: Job, weights: Weights, curvature: Curvature, description: Json, budget: int, grid: float | None = None
-) -> tuple[bytes, dict[str, Packed]]:
-    """The best artifact of at most `budget` bytes, on every rank. `grid` is the coarseness of late QAT."""
-    exporter = Exporter(job, weights, curvature, description)
-    packed = None if grid is None else exporter.fit_on_grid(budget, grid)
-    packed = packed or exporter.fit(budget, exporter.fixed)[1]
-    return write_artifact(description, weights, packed), packed
-
-
-def fitting_grid(job: Job, weights: Weights, description: Json, budget: int) -> float:
-    """The coarseness at which int6 will fit these weights. At full size its natural steps, coarseness 0, do not."""
-    exporter = Exporter(replace(job, log=Log(silent=True)), weights, {}, description)
-    return exporter.fit(int(budget * (1 - GRID_MARGIN)), exporter.fixed)[0]
-
-
-def mean_offset(job: Job, coders: Mapping[str, RowCoder | TrellisCoder], weights: Weights) -> float:
-    """Log every rank's notes on its factors, and average their offsets over the weights."""
-    reports = job.world.gather_objects([(name, coder.offset, coder.notes) for name, coder in coders.items()])
-    total = count = 0.0
-    for name, offset, notes in sorted(itertools.chain(*reports)):
-        for note in sorted(set(notes)):
-            job.log.warn(f"{name}: {note}.")
-        if offset is not None:
-            total, count = total + offset * weights[name].numel(), count + weights[name].numel()
-    return total / max(1, count)
-
-
-def encode_all(job: Job, coders: Mapping[str, Any], coarseness: float, offset: float) -> dict[str, Packed]:
-    mine = {}
-    with ThreadPoolExecutor(torch.get_num_threads() if job.cfg.export == "trellis" else 1) as pool:
-        for name, packed in zip(coders, pool.map(lambda coder: coder.encode(coarseness, offset), coders.values())):
-            mine[name] = packed
-            job.log.progress("export pass", len(mine) / len(coders))
-    return {name: packed for part in job.world.gather_objects(mine) for name, packed in part.items()}
-
-
-def smallest_artifact(shapes: Mapping[str, list[int]]) -> int:
-    """Bytes that either method can always meet: 1.5 bits a matrix weight, with all that is stored beside them."""
-    sizes = (
-        math.prod(s) * 1.5 / 8 + sum(s) + 64 if is_matrix(name) else 2 * math.prod(s) for name, s in shapes.items()
-    )
-    return int(sum(sizes)) + 16 * len(shapes) + 1024
-
-
-def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
-    """What a saved model carries: its shape, and the lengths it was made for as defaults for START_FROM."""
-    names = ["recipe", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride", *knob_names("model")]
-    return {
-        "config": {name: getattr(cfg, name) for name in names},
-        "tokenizer": {"name": tokenizer.name, "sha256": tokenizer.sha256, "bos_id": tokenizer.bos_id},
-    }
-
-
-def is_artifact(path: Path) -> bool:
-    with reading(path, "a weights.pt or a model.bin"), path.open("rb") as file:
-        return file.read(2) != b"PK"  # torch.save writes a zip file.
-
-
-def read_model(path: Path) -> Json:
-    """A weights.pt or a model.bin, as "config", "tokenizer" and "weights"."""
-    saved = read_artifact(path) if is_artifact(path) else load_state(path, "golf-weights")
-    with reading(path, "a model that this script can build"):
-        shapes = {name: list(weight.shape) for name, weight in saved["weights"].items()}
-        fits = shapes == weight_shapes(Config.from_env({"START_FROM": str(path)}, saved["config"]))
-        need(fits, f"{path} holds other tensors than this script's model. Use the script that wrote it.")
-    return saved
-
-
-def load_model(path: str | Path) -> tuple[GPT, Json]:
-    """Open a weights.pt or a model.bin in float32 on the CPU. Returns the model and its tokenizer's name and hash."""
-    saved = read_model(Path(path))
-    cfg = Config.from_env({"START_FROM": str(path), "COMPUTE_DTYPE": "float32"}, saved["config"])
-    model = GPT(cfg, saved["tokenizer"]["bos_id"])
-    set_weights(weights_of(model), saved["weights"])
-    return model, saved["tokenizer"]
-
-
-# ---- Training --------------------------------------------------------------------------------------------------------
-
-PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
-
-
-class Interrupts:
-    """SIGTERM and Ctrl-C. While there is unsaved training they only set a flag, which the ranks then agree on."""
-
-    def __init__(self) -> None:
-        self.launched, self.requested, self.unsaved = time.perf_counter(), False, False
-
-    def handle(self, *_: object) -> None:
-        self.requested = True
-        if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
-            os.write(2, b"\ninterrupted; RESUME=1 goes on from the last saved stage\n")
-            os._exit(PAUSED)
-
-    def due(self, cfg: Config) -> bool:
-        return self.requested or 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
-
-
-class Trainer:
-    """All that a step changes, and so all that a checkpoint holds."""
-
-    def __init__(self, job: Job, model: GPT) -> None:
-        self.job, self.model = job, model
-        self.microbatches = plan_microbatches(job.cfg, job.world.rank, job.world.size)
-        self.qat = torch.zeros(2, device=job.world.device)
-        attach_qat(model.blocks, job.cfg, self.qat)
-        self.reset()
-
-    def reset(self) -> None:
-        self.optimizer, self.averages = Optimizer(self.model, self.job), Averages(self.model, self.job.cfg)
-        self.step, self.seconds, self.cursor = 0, 0.0, (0, 0)
-        self.qat_grid: float | None = None  # The export's coarseness, found when late QAT starts.
-
-    def batches(self, blocks: np.ndarray) -> list[Batch]:
-        """This rank's part of a step's blocks."""
-        return [cut_batch(self.job, blocks, at, self.model.mask_id) for at in self.microbatches]
-
-    def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
-        """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
-        cfg, total = self.job.cfg, self.qat.new_zeros(())
-        self.qat[0].fill_(plan.qat)
-        self.qat[1].fill_(INT6_LEVELS / 2 ** (self.qat_grid or 0))
-        for batch in batches:
-            loss = compiled(token_losses, cfg.compile)(self.model, batch, plan.looped).sum() / cfg.train_batch_tokens
-            loss.backward()
-            total += loss.detach()
+    def _count_bytes(self, sidecars: list[Path], log: Log) -> int:
+        total = spelt = int(self.tokenizer.target_bytes(self.val).sum())
+        source = self.manifest.get("splits", {}).get("val", {}).get("source_bytes")
+        need(sidecars or not self.tokenizer.caseops, f"{self.folder} is not CaseOps data: it has no byte sidecar.")
+        if sidecars:
+            sizes = np.concatenate([self._read(path) for path in sidecars])
+            need(len(sizes) == len(self.val), f"{sidecars[0]} does not match the validation shards. {REFETCH}")
+            total = int(sizes[1:].sum())
+            if not source and total > 1.01 * spelt:
+                log.warn(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
+        need(total > 0, f"the validation shards of {self.folder} hold no text to score.")
+        if source:
+            log(f"val_bytes:{total} source_bytes:{source}")
+            need(total <= 1.001 * source, f"{self.folder} counts {total} validation bytes in {source} bytes of text.")
         return total
 
-    def update(self, plan: Plan) -> Tensor:
-        """Apply the gradient, and return its norm and the weights'."""
-        length = self.optimizer.step(plan.lr_scale, plan.momentum)
-        self.model.zero_grad()
-        self.averages.update(plan.swa)
-        self.step += 1
-        return torch.stack([length, torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()])
+    def _report_meta(self, cfg: Config, log: Log) -> None:
+        path = Path(cfg.tokenizer_meta_path or self.tokenizer_path.with_suffix(".meta.npz"))
+        if cfg.tokenizer_meta_path or path.exists():
+            claimed = meta_bytes(path, self.val)
+            error = claimed / self.val_bytes - 1
+            if abs(claimed - self.val_bytes) <= 1:
+                log(f"{path} agrees with the tokenizer")
+            else:
+                verb = "overcounts" if error > 0 else "undercounts"
+                log.warn(f"{path} {verb} bytes by {error:+.2%} ({claimed} for {self.val_bytes}) and is not used.")
 
-    def state_dict(self) -> Json:
+    def _read(self, path: Path) -> np.ndarray:
+        return read_shard(path, self.manifest.get("shards", {}).get(path.name, {}).get("sha256"))
+
+    def _check_ids(self, path: Path, tokens: np.ndarray) -> np.ndarray:
+        top = tokens.max()
+        size = self.tokenizer.vocab_size
+        need(
+            top < size,
+            f"{path} holds token id {top}, but {self.tokenizer_path} has {size} ids. Do they belong together?",
+        )
+        return tokens
+
+    def _fuse(self, tokens: np.ndarray) -> np.ndarray:
+        return fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.fuses else tokens
+
+    def training_tokens(self, path: Path) -> np.ndarray:
+        return self._fuse(self._check_ids(path, self._read(path)))
+
+    def describe(self) -> Json:
+        shards = [(path.name, length) for path, length in self.lengths.items()]
         return {
-            "optimizer": self.optimizer.state_dict(),
-            "averages": self.averages.state_dict(),
-            "weights": weights_of(self.model),
-            "position": [self.step, self.seconds, *self.cursor],
-            "qat_grid": self.qat_grid,
+            "name": self.folder.absolute().name,
+            "tokenizer": self.tokenizer.name,
+            "tokenizer_sha256": self.tokenizer.sha256,
+            "train_shards": len(self.train),
+            "val_tokens": len(self.val) - 1,
+            "val_bytes": self.val_bytes,
+            "fingerprint": digest([self.tokenizer.sha256, shards, zlib.crc32(self.val.data)])[:16],
         }
 
-    def load_state_dict(self, state: Json) -> None:
-        set_weights(weights_of(self.model), state["weights"])
-        self.optimizer.load_state_dict(state["optimizer"])
-        self.averages.load_state_dict(state["averages"])
-        self.step, self.seconds, group, offset = state["position"]
-        self.cursor = group, offset
-        self.qat_grid = state.get("qat_grid")
+
+Cursor = tuple[int, int]  # Groups of shards finished, and blocks taken from the current one.
 
 
-class Checkpoints:
-    """Rank 0 writes them in the background. An older one is deleted only when two good ones stand."""
+class Loader:
+    """An endless shuffled stream of blocks, the same on every rank, in which none repeats before all were used.
 
-    def __init__(self, job: Job, folder: Path) -> None:
-        self.job, self.folder, self.writer = job, folder, ThreadPoolExecutor(1)
-        self.pending: Future[str] | None = None
-        self.last_good: Path | None = None
+    Shards often sit on a network disk, so it reads a few whole ones at a time, a group ahead, and shuffles within them.
+    """
 
-    def load_newest(self) -> Json | None:
-        for path in sorted(self.folder.glob("checkpoint_*.pt"), reverse=True):
-            try:
-                state, self.last_good = load_state(path, "golf-checkpoint"), path
-                return state
-            except UserError as error:
-                self.job.log.warn(f"falling back past a checkpoint: {error}")
-        return None
+    def __init__(self, cfg: Config, data: Dataset) -> None:
+        self.cfg = cfg
+        self.data = data
+        # A block cuts evenly into sequences of either length, so both draw on one stream.
+        self.block = cfg.train_seq_len if cfg.start_from else math.lcm(*cfg._share_lengths)
+        self.groups_per_epoch = -(-len(data.train) // cfg.shuffle_shards)
+        self.too_short = f"{data.folder} has no fineweb_train_*.bin of more than {self.block} tokens. {REFETCH}"
+        need(any(data.lengths[path] > self.block for path in data.train), self.too_short)
+        self.reader = ThreadPoolExecutor(1)
+        self.groups: dict[int, Future[tuple[list[np.ndarray], np.ndarray]]] = {}
 
-    def save(self, trainer: Trainer) -> None:
-        state = trainer.state_dict()
-        if self.job.world.rank == 0:
-            self.finish()
-            path = self.folder / f"checkpoint_{trainer.step:08d}.pt"
-            self.pending = self.writer.submit(self._write, path, host_copy(state))
+    def _read_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """The group's shards, and its blocks in their order as (shard, start)."""
+        epoch, index = divmod(group, self.groups_per_epoch)
+        order = np.random.default_rng([self.cfg.seed, 0, epoch]).permutation(len(self.data.train))
+        shards = [self.data.training_tokens(self.data.train[i]) for i in order[index :: self.groups_per_epoch]]
+        starts = [np.arange(0, len(shard) - self.block, self.block) for shard in shards]
+        blocks = np.concatenate([np.stack([np.full_like(start, i), start], 1) for i, start in enumerate(starts)])
+        return shards, blocks[np.random.default_rng([self.cfg.seed, 1, group]).permutation(len(blocks))]
 
-    def _write(self, path: Path, state: Json) -> str:
-        try:
-            save_state(path, "golf-checkpoint", state)
-            for old in set(self.folder.glob("checkpoint_*")) - {path, self.last_good}:
-                old.unlink()
-        except OSError as error:
-            return f"could not write {path} ({error.strerror}); earlier checkpoints are kept."
-        self.last_good = path
-        return ""
+    def take(self, cursor: Cursor, count: int) -> tuple[np.ndarray, Cursor]:
+        """The next blocks, [count, block + 1], and the cursor after them."""
+        group, offset = cursor
+        empty = 0  # Groups in a row that held no block.
+        taken: list[np.ndarray] = []
+        while True:
+            wanted = (group, group + 1)
+            self.groups = {g: self.groups.get(g) or self.reader.submit(self._read_group, g) for g in wanted}
+            shards, blocks = self.groups[group].result()
+            chosen = blocks[offset : offset + count - len(taken)]
+            taken += [shards[i][start : start + self.block + 1] for i, start in chosen]
+            if len(taken) == count:
+                return np.stack(taken), (group, offset + len(chosen))
+            group += 1
+            offset = 0
+            empty = 0 if len(blocks) else empty + 1
+            need(empty < 2 * self.groups_per_epoch, self.too_short)
 
-    def busy(self) -> bool:
-        if self.pending and self.pending.done():
-            self.finish()
-        return self.pending is not None
 
-    def finish(self) -> None:
-        if self.pending and (fault := self.pending.result()):
-            self.job.log.warn(fault)
-        self.pending = None
+class Batch(NamedTuple):
+    inputs: Tensor  # [B, T]
+    targets: Tensor  # [B, T]; -1 where nothing is scored.
+    bounds: Tensor | None  # Where rows hold several documents or sequences; see `segment_bounds`.
+
+
+def segment_bounds(starts: Tensor) -> Tensor:
+    """FlashAttention's cu_seqlens: where each row begins and `starts` [B, T] is true, then the flattened batch's end.
+
+    The end is repeated up to a multiple of 64 entries, so that even a kernel that cannot be traced with a symbolic
+    length leads to few graphs.
+    """
+    starts = starts.clone()
+    starts[:, 0] = True
+    bounds = starts.flatten().nonzero()[:, 0]
+    return F.pad(bounds, (0, 64 - len(bounds) % 64), value=starts.numel()).int()
+
+
+def document_bounds(tokens: Tensor, bos_id: int) -> Tensor:
+    return segment_bounds(tokens == bos_id)
+
+
+def make_batch(
+    inputs: np.ndarray, targets: np.ndarray, bos_id: int | None, device: torch.device, cuts: np.ndarray | None = None
+) -> Batch:
+    """Rows are cut at `bos_id`, and where `cuts` [B, T] is true. On the host, that costs no device sync."""
+    if bos_id is not None:
+        cuts = inputs == bos_id if cuts is None else cuts | (inputs == bos_id)
+    bounds = None
+    if cuts is not None:
+        bounds = send(segment_bounds(torch.from_numpy(cuts)), device)
+        torch._dynamo.maybe_mark_dynamic(bounds, 0)
+    tokens, wanted = (send(torch.from_numpy(ids.astype(np.int64)), device) for ids in (inputs, targets))
+    return Batch(tokens, wanted, bounds)
+
+
+def cut_sequences(blocks: np.ndarray, length: int) -> tuple[np.ndarray, np.ndarray]:
+    return blocks[:, :-1].reshape(-1, length), blocks[:, 1:].reshape(-1, length)
+
+
+def sequence_flops(cfg: Config, length: int, looped: bool = True) -> float:
+    """Matrix FLOPs of a forward and backward pass over one sequence, without document masks."""
+    route = layer_route(cfg, looped)
+    width = cfg.model_dim
+    weights = 2 * width * (width + cfg.num_kv_heads * cfg._head_dim + cfg._mlp_dim)
+    reaches = [min(layer_window(cfg, layer) or length, length) for layer in route]
+    keys = sum(reach * (1 - reach / (2 * length)) for reach in reaches)
+    return 6 * length * (len(route) * weights + cfg.vocab_size * width + 2 * width * keys)
+
+
+def deal_sequences(cfg: Config, ranks: int) -> list[list[tuple[int, int]]]:
+    """For each rank, its sequences of a step as (length, offset in the step's tokens)."""
+    share = cfg.train_batch_tokens // cfg.virtual_gpus
+    sequences = [(n, at) for i, n in enumerate(cfg._share_lengths) for at in range(i * share, (i + 1) * share, n)]
+    hands: list[list[tuple[int, int]]] = [[] for _ in range(ranks)]
+    costs = {n: sequence_flops(cfg, n) for n in cfg._share_lengths}
+    loads = np.zeros(ranks)
+    for length, at in sorted(sequences, key=lambda sequence: -sequence[0]):
+        place = at - at % share if ranks <= cfg.virtual_gpus else at
+        rank = int(loads.argmin()) if cfg.mix_layout == "balanced" else place * ranks // cfg.train_batch_tokens
+        hands[rank].append((length, at))
+        loads[rank] += costs[length]
+    return hands
+
+
+def packs_sequences(cfg: Config) -> bool:
+    """Whether short sequences share a long row, so that one pass takes both. `chunked` would pay for the whole row."""
+    short = min(cfg._share_lengths)
+    long = max(cfg._share_lengths)
+    return cfg.mix_layout == "balanced" and cfg.attention != "chunked" and short < long and long % short == 0
+
+
+def plan_microbatches(cfg: Config, rank: int, ranks: int) -> list[np.ndarray]:
+    """A rank's forward passes, each as the positions [B, T] of its tokens in the step."""
+    rows = [np.arange(at, at + length) for length, at in deal_sequences(cfg, ranks)[rank]]
+    if packs_sequences(cfg):
+        rows = pack_rows(rows, max(cfg._share_lengths))
+    plan = []
+    for length in sorted({len(row) for row in rows}):
+        alike = np.stack([row for row in rows if len(row) == length])
+        passes = math.ceil(len(alike) / max(1, cfg.micro_batch_tokens // length))
+        plan += np.array_split(alike, passes)
+    return plan
+
+
+def pack_rows(rows: list[np.ndarray], length: int) -> list[np.ndarray]:
+    """Join shorter rows up to this length. The last may stay short."""
+    packed = [row for row in rows if len(row) == length]
+    if short := [row for row in rows if len(row) < length]:
+        joined = np.concatenate(short)
+        packed += np.split(joined, range(length, len(joined), length))
+    return packed
+
+
+def sequence_lengths(cfg: Config, positions: np.ndarray) -> np.ndarray:
+    """The length of the sequence that each of these positions of a step lies in."""
+    return np.array(cfg._share_lengths)[positions // (cfg.train_batch_tokens // cfg.virtual_gpus)]
+
+
+def cut_batch(job: Job, blocks: np.ndarray, positions: np.ndarray, bos_id: int | None) -> Batch:
+    """The microbatch at these positions [B, T] of a step's blocks."""
+    block, at = np.divmod(positions, blocks.shape[1] - 1)
+    cuts = positions % sequence_lengths(job.cfg, positions) == 0 if packs_sequences(job.cfg) else None
+    return make_batch(blocks[block, at], blocks[block, at + 1], bos_id, job.world.device, cuts)
+
+
+def fitting_microbatch(cfg: Config, device: torch.device) -> int:
+    """Tokens whose activations fill 70% of a GPU, by an estimate that the rehearsal then puts to the test."""
+    if device.type != "cuda":
+        return 4096  # Larger ones fall out of a CPU's cache.
+    passes = len(layer_route(cfg, True))
+    block = 16 * cfg.model_dim + 2 * cfg._mlp_dim
+    block *= 1 if cfg.compile else 3
+    values = (2 * passes * cfg.model_dim + 2 * block if cfg.recompute else passes * block) + 3 * cfg.vocab_size
+    token_bytes = values * getattr(torch, cfg.compute_dtype).itemsize
+    return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
+
+
+def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
+    """Where nothing came before, [B, T]: the inverse of `segment_bounds`."""
+    if bounds is None:
+        return (torch.arange(tokens.size(1), device=tokens.device) == 0).expand_as(tokens)
+    starts = tokens.new_zeros(tokens.numel() + 1, dtype=torch.bool).index_fill(0, bounds.long(), True)
+    return starts[:-1].view_as(tokens)
+
+
+@functools.lru_cache(16)
+def step_layout(job: Job, seq_len: int) -> tuple[Job, list[np.ndarray]]:
+    """The job of a step whose plan has this length, and this rank's microbatches in it."""
+    longest = job.cfg.train_seq_len
+    need(
+        seq_len > 1 and longest % seq_len == 0, f"the schedule's length {seq_len} must divide TRAIN_SEQ_LEN={longest}."
+    )
+    cfg = replace(job.cfg, train_seq_len=seq_len)
+    return replace(job, cfg=cfg), plan_microbatches(cfg, job.world.rank, job.world.size)
 
 
 def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.ndarray:
@@ -3248,55 +3353,355 @@ def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.nd
     return tokens
 
 
-def plan_graphs(job: Job) -> None:
-    """Raise the compiler's limit on graphs a function, past which it is an error, to what this run will need."""
-    cfg, world = job.cfg, job.world
-    shapes = set() if cfg.start_from else {at.shape for at in plan_microbatches(cfg, world.rank, world.size)}
-    evaluation, spare = 2 + 6 * cfg.ttt_enabled, 8
-    torch._dynamo.config.recompile_limit = (len(shapes) * (1 + bool(cfg.num_loops)) + evaluation) * 2 + spare
+# ---- Runtime ---------------------------------------------------------------------------------------------------------
+# One process and many run the same code: with one, each collective is a copy or nothing.
 
 
-def graphs_compiled() -> int:
-    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+class UserError(Exception):
+    """A fault that the user can mend. The message names the cause and the fix."""
 
 
-def warm_up(trainer: Trainer) -> float | None:
-    """Take throwaway steps through every graph, then put everything back. Returns a step's mean seconds, if seen."""
-    cfg, world, model = trainer.job.cfg, trainer.job.world, trainer.model
-    initial = copy.deepcopy(weights_of(model))
-    phases = {False: cfg.enable_looping_at, True: 1 - cfg.enable_looping_at} if cfg.num_loops else {False: 1.0}
-    rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
-    fastest = dict.fromkeys(phases, math.inf)
-    for done, (looped, i) in enumerate(rounds):
-        tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // (500 << i % 3))
-        plan = plan_step(cfg, 0, 0)._replace(looped=looped, swa=cfg.swa_enabled and cfg.swa_every > 0)
-        batches, start = trainer.batches(tokens[None]), world.now()
-        trainer.backward(batches, plan)
-        trainer.update(plan)
-        fastest[looped] = min(fastest[looped], world.now() - start)
-        trainer.job.log.progress("warm-up", (done + 1) / len(rounds))
-    set_weights(weights_of(model), initial)
-    trainer.reset()
-    return 1 / sum(share / max(1e-6, fastest[looped]) for looped, share in phases.items()) if rounds else None
+def need(condition: object, message: str) -> None:
+    if not condition:
+        raise UserError(message)
 
 
-def warn_of_repeats(job: Job, data: Dataset, steps: float) -> None:
-    """A model learns less from text that it has seen, and nothing else in the log would show it."""
-    wanted = steps * job.cfg.train_batch_tokens
-    held = sum(data.lengths[path] for path in data.train) * data.fused_share
-    if wanted > held:
-        shards = math.ceil(len(data.train) * wanted / held)
-        job.log.warn(
-            f"the data repeats: about {steps:.0f} steps make {wanted / held:.1f} passes over {len(data.train)} "
-            f"training shard(s). One pass needs {shards}: see TRAIN_SHARDS, or `golf data fetch --train-shards`."
-        )
+Wait = Callable[[], object]  # Call it before reading the result of a collective.
+
+
+@dataclass(frozen=True)
+class World:
+    device: torch.device
+    rank: int = 0
+    size: int = 1
+
+    @classmethod
+    def join(cls, env: Mapping[str, str], timeout: float) -> World:
+        local = int(env.get("LOCAL_RANK", 0))
+        size = int(env.get("WORLD_SIZE", 1))
+        gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+        need(not gpus or local < gpus, f"this machine has {gpus} GPUs; launch with --nproc_per_node={gpus}.")
+        device = torch.device("cuda", local) if gpus else torch.device("cpu")
+        if gpus:
+            torch.cuda.set_device(device)
+            torch.set_float32_matmul_precision("high")
+        if size == 1:
+            return cls(device)
+        wait = timedelta(seconds=timeout)
+        dist.init_process_group("nccl" if gpus else "gloo", timeout=wait, device_id=device if gpus else None)
+        return cls(device, dist.get_rank(), size)
+
+    @property
+    def lead(self) -> int:
+        """The steps that the host may be ahead of the device."""
+        return int(self.device.type == "cuda")
+
+    def sum(self, tensor: Tensor) -> None:
+        wait = self.start_sum(tensor)
+        wait()
+
+    def gather(self, whole: Tensor, part: Tensor) -> None:
+        wait = self.start_gather(whole, part)
+        wait()
+
+    def start_sum(self, tensor: Tensor) -> Wait:
+        return self._start("all_reduce", tensor)
+
+    def start_scatter_sum(self, part: Tensor, whole: Tensor) -> Wait:
+        """Sum `whole` over the ranks and leave this rank's slice of it in `part`."""
+        if self.size == 1:
+            part.copy_(whole)
+        newer = hasattr(dist, "reduce_scatter_single")
+        return self._start("reduce_scatter_single" if newer else "reduce_scatter_tensor", part, whole)
+
+    def start_gather(self, whole: Tensor, part: Tensor) -> Wait:
+        if self.size == 1:
+            whole.copy_(part)
+        newer = hasattr(dist, "all_gather_single")
+        return self._start("all_gather_single" if newer else "all_gather_into_tensor", whole, part)
+
+    def _start(self, name: str, *tensors: Tensor) -> Wait:
+        return getattr(dist, name)(*tensors, async_op=True).wait if self.size > 1 else lambda: None
+
+    def gather_numbers(self, *numbers: float) -> np.ndarray:
+        """Every rank's numbers, [ranks, numbers]. It is also a barrier."""
+        return self.gather_later(*numbers)()
+
+    def gather_later(self, *numbers: float) -> Callable[[], np.ndarray]:
+        """Queue `gather_numbers` behind the device's work. The host waits only when it calls the result."""
+        if self.size == 1:
+            return lambda: np.array([numbers], float)
+        part = send(torch.tensor(numbers, dtype=torch.float64), self.device)
+        whole = part.new_empty(self.size * len(numbers))
+        self.gather(whole, part)
+        read = self.read_later(whole)
+        return lambda: np.array(read()).reshape(self.size, -1)
+
+    def read_later(self, tensor: Tensor) -> Callable[[], list[float]]:
+        """Queue a copy to the host. Calling the result waits for that copy, and not for work queued after it."""
+        if self.device.type != "cuda":
+            return tensor.tolist
+        host = tensor.to("cpu", non_blocking=True)
+        copied = self.stamp()
+
+        def read() -> list[float]:
+            copied.synchronize()
+            return host.tolist()
+
+        return read
+
+    def gather_objects(self, value: Any) -> list[Any]:
+        values = [value] * self.size
+        if self.size > 1:
+            dist.all_gather_object(values, value)
+        return values
+
+    def on_leader(self, work: Callable[[], Any]) -> Any:
+        """Do `work` on rank 0, the only one with the run's files. Every rank gets its value or its UserError."""
+        box = [None]
+        try:
+            box = [work() if self.rank == 0 else None]
+        except UserError as error:
+            box = [error]  # type: ignore[list-item]
+        if self.size > 1:
+            dist.broadcast_object_list(box)
+        if isinstance(box[0], UserError):
+            raise box[0]
+        return box[0]
+
+    def now(self) -> float:
+        """The time, once the device has done all that was queued."""
+        if self.device.type == "cuda":
+            torch.cuda.synchronize()
+        return time.perf_counter()
+
+    def stamp(self) -> Any:
+        """Mark a moment in the device's queue without waiting for it; see `seconds_between`."""
+        if self.device.type != "cuda":
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+
+def send(tensor: Tensor, device: torch.device) -> Tensor:
+    """A plain copy to a GPU would first wait for all its work."""
+    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+
+
+def seconds_between(first: Any, second: Any) -> float:
+    return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
+
+
+class Log:
+    """The console, the log file and metrics.jsonl. A write that fails never ends a run."""
+
+    def __init__(self, silent: bool = False) -> None:
+        self.silent = silent
+        self.files: dict[str, Path] = {}
+        self.unwritten = {"log": "", "metrics": ""}
+        self.started: dict[str, tuple[float, float]] = {}
+        self.drawn = 0.0
+
+    def __call__(self, line: str, console: bool = True) -> None:
+        if self.silent:
+            return
+        self.unwritten["log"] += line + "\n"
+        if console:
+            self._draw("")
+            with suppress(OSError):
+                print(line, flush=True)
+        self.flush()
+
+    def attach(self, folder: Path, heading: str) -> None:
+        """Start writing to the run's files; lines logged so far follow the heading."""
+        self.files = {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
+        self.unwritten["log"] = heading + self.unwritten["log"]
+        for kind, path in self.files.items():
+            if path.exists() and path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
+                self.unwritten[kind] = "\n" + self.unwritten[kind]
+
+    def flush(self) -> None:
+        for kind, path in self.files.items():
+            if self.unwritten[kind]:
+                with suppress(OSError):  # On a full disk the text waits for the next flush.
+                    with path.open("a", encoding="utf-8", errors="replace") as file:
+                        file.write(self.unwritten[kind])
+                    self.unwritten[kind] = ""
+
+    def warn(self, text: str) -> None:
+        self(f"WARNING: {text}")
+
+    def metric(self, event: str, **values: object) -> None:
+        if self.files:
+            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"  # Until the next flush.
+
+    def progress(self, label: str, done: float) -> None:
+        """On a terminal, show the share of a phase that is done and the time left."""
+        now = time.perf_counter()
+        if label not in self.started or done < self.started[label][1]:
+            self.started = {label: (now, done)}
+        since, before = self.started[label]
+        if not self.silent and now - self.drawn > 0.2 and done > before:
+            self._draw(f"{label} {done:.0%}, {(now - since) * (1 - done) / (done - before):.0f} s left")
+            self.drawn = now
+
+    def _draw(self, text: str) -> None:
+        if (text or self.drawn) and sys.stderr.isatty():
+            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+
+    @contextmanager
+    def timed(self, phase: str) -> Iterator[None]:
+        start = time.perf_counter()
+        if not self.silent:
+            self._draw(f"{phase} ...")
+            self.drawn = start
+        yield
+        self(f"off_clock:{phase} seconds:{time.perf_counter() - start:.1f}")
+
+
+@dataclass(frozen=True)
+class Job:
+    """What nearly every stage needs."""
+
+    cfg: Config
+    world: World
+    log: Log
+
+
+def library(name: str) -> Any:
+    try:
+        return importlib.import_module(name)
+    except ImportError as error:
+        raise UserError(f"this run needs {name} ({error}). Run: pip install {name}") from None
+
+
+@functools.cache
+def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
+
+
+def compile_cache() -> str:
+    return library("torch._inductor.runtime.cache_dir_utils").cache_dir()
+
+
+def write_atomically(path: Path, content: bytes | memoryview) -> None:
+    """Leave the old file or the new one, whenever the process dies or the disk fills."""
+    partial = path.with_name(path.name + ".partial")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def first_line(error: Exception) -> str:
+    return f"{type(error).__name__}: {error}".splitlines()[0][:120]
+
+
+@contextmanager
+def reading(path: Path, what: str) -> Iterator[None]:
+    """Turn whatever a parser raises on a bad file into a message that names the file."""
+    need(path.is_file(), f"{path} is not a file; it should be {what}.")
+    try:
+        yield
+    except UserError:
+        raise
+    except Exception as error:
+        raise UserError(f"{path} is damaged or is not {what} ({first_line(error)}). Get a good copy.") from None
+
+
+def check_version(path: Path, version: int, newest: int) -> None:
+    need(1 <= version <= newest, f"{path} has format version {version}; use the newer train_gpt.py that reads it.")
+
+
+def digest(value: Any) -> str:
+    """A checksum of nested dicts, lists, tensors and plain values."""
+    if isinstance(value, Tensor):
+        value = (*value.shape, str(value.dtype), zlib.crc32(value.detach().reshape(-1).view(torch.uint8).numpy().data))
+    elif isinstance(value, (dict, list, tuple)):
+        value = [digest(item) for item in (value.items() if isinstance(value, dict) else value)]
+    return hashlib.sha256(repr(value).encode()).hexdigest()
+
+
+def host_copy(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: host_copy(item) for key, item in value.items()}
+    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+
+
+STATE_VERSION = 2  # Of weights.pt and checkpoints. Version 1 lacks "qat_grid", and numbers AdamW's weights.
+
+
+def save_state(path: Path, kind: str, state: Json) -> None:
+    buffer = io.BytesIO()
+    torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
+    write_atomically(path, buffer.getbuffer())
+
+
+def load_state(path: Path, kind: str) -> Json:
+    with reading(path, f"a {kind} file"):
+        state = torch.load(path, map_location="cpu", weights_only=True)  # Runs no pickled code.
+        need(state.pop("format") == kind, f"{path} is not a {kind} file.")
+        check_version(path, state.pop("version"), STATE_VERSION)
+        need(state.pop("checksum") == digest(state), f"{path} is damaged: its checksum is wrong. Get a good copy.")
+    return state
+
+
+# ---- Supervision -----------------------------------------------------------------------------------------------------
+
+PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
+
+
+class Interrupts:
+    """SIGTERM and Ctrl-C. While there is unsaved training they only set a flag, which the ranks then agree on."""
+
+    def __init__(self) -> None:
+        self.launched = time.perf_counter()
+        self.requested = False
+        self.unsaved = False
+
+    def handle(self, *_: object) -> None:
+        self.requested = True
+        if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
+            os.write(2, b"\ninterrupted; RESUME=1 goes on from the last saved stage\n")
+            os._exit(PAUSED)
+
+    def due(self, cfg: Config) -> bool:
+        return self.requested or 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
+
+
+class Clock:
+    """Training time. It only ever runs on: starting it again continues from the agreed value."""
+
+    def __init__(self, world: World, seconds: float) -> None:
+        self.world = world
+        self.zero = 0.0
+        self.start(seconds)
+
+    def start(self, seconds: float) -> None:
+        self.world.gather_numbers(0)  # Start together.
+        self.zero = self.world.now() - seconds
+        self.started_from = seconds
+        self.started = self.world.stamp()
+
+    def read(self) -> float:
+        return time.perf_counter() - self.zero
+
+    def read_at(self, stamp: Any) -> float:
+        return self.started_from + seconds_between(self.started, stamp)
 
 
 class Pace:
     """Where the time of the steps went, so that a slow machine shows early."""
 
     def __init__(self, job: Job) -> None:
-        self.job, self.steps, self.waited = job, list[float](), 0.0
+        self.job = job
+        self.steps = list[float]()
+        self.waited = 0.0
         self.busy = np.zeros(job.world.size)
 
     def add(self, step: int, seconds: float, waited: float, busy: np.ndarray) -> None:
@@ -3304,14 +3709,16 @@ class Pace:
         if seconds > 3 * usual + 0.5:
             self.job.log.warn(f"stall at step {step}: {seconds:.1f} s, of which {waited:.1f} s waiting for data.")
         self.steps.append(seconds)
-        self.waited, self.busy = self.waited + waited, self.busy + busy
+        self.waited = self.waited + waited
+        self.busy = self.busy + busy
         if len(self.steps) == 50:
             self.report()
 
     def report(self) -> None:
         if not self.steps:
             return
-        job, busy = self.job, 1000 * self.busy / len(self.steps)
+        job = self.job
+        busy = 1000 * self.busy / len(self.steps)
         job.log(
             f"pace: median:{1000 * np.median(self.steps):.1f}ms worst:{1000 * max(self.steps):.1f}ms "
             f"data_wait:{1000 * self.waited:.0f}ms compute_by_rank:{','.join(f'{ms:.1f}' for ms in busy)}ms"
@@ -3338,56 +3745,67 @@ class QueuedStep(NamedTuple):
     figures: Callable[[], list[float]]  # Its loss, and the norms of the gradient and of the weights.
 
 
-class Loop:
-    """Steps until a limit, the target or an interrupt, with the logging, validation and saving between them.
+class Monitor:
+    """Keeps the loop's clock, logs its steps and saves its checkpoints.
 
     A GPU idles while the host reads a step's figures and queues the next. So the host stays a step ahead: it reads
-    its own figures one step late, and all ranks' a step after that. `trainer.seconds` is that much behind, until
-    `_settle` catches up.
+    its own figures one step late, and all ranks' a step after that. `trainer.seconds` is that much behind, until it
+    catches up wholly.
     """
 
-    def __init__(self, trainer: Trainer, loader: Loader, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
-        self.trainer, self.loader, self.checkpoints, self.interrupts = trainer, loader, checkpoints, interrupts
-        self.job, self.pace, self.saved_at = trainer.job, Pace(trainer.job), trainer.seconds
+    def __init__(self, trainer: Trainer, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
+        self.trainer = trainer
+        self.job = trainer.job
+        self.checkpoints = checkpoints
+        self.interrupts = interrupts
+        self.pace = Pace(trainer.job)
+        self.saved_at = trainer.seconds
         self.phases: set[str] = set()
-        self.plan = plan_step(self.job.cfg, trainer.step, trainer.seconds)
         self.queued: deque[QueuedStep] = deque()
         self.reported: deque[tuple[QueuedStep, Callable[[], np.ndarray]]] = deque()
         self.interrupted = self.writing = False  # On any rank, as last agreed.
-        self.upcoming = self._fetch(trainer.cursor)
         self.clock = Clock(self.job.world, trainer.seconds)
 
-    def _fetch(self, cursor: Cursor) -> tuple[list[Batch], Cursor]:
-        blocks, cursor = self.loader.take(cursor, self.job.cfg.train_batch_tokens // self.loader.block)
-        return self.trainer.batches(blocks), cursor
+    def announce(self, plan: Plan) -> None:
+        active = {"warmdown": plan.lr_scale < 1, "looping": plan.looped, "swa": plan.swa, "late_qat": plan.qat}
+        for name in (name for name, on in active.items() if on and name not in self.phases):
+            self.phases.add(name)
+            self.job.log(f"{name}:start step:{self.trainer.step} lr_scale:{plan.lr_scale:.4f}")
+            self.job.log.metric("phase", step=self.trainer.step, name=name)
 
-    def run(self, validate: Callable[[], float], grid_search: GridSearch) -> str:
-        """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
-        cfg, trainer = self.job.cfg, self.trainer
-        while trainer.step < cfg.iterations:
-            if out_of_time(cfg, trainer.seconds, self.pace.steps):
-                return "wallclock_cap"
-            plan = plan_step(cfg, trainer.step, self._expected_seconds(np.median))
-            if plan.qat and trainer.qat_grid is None:
-                if not out_of_time(cfg, self._expected_seconds(max), [grid_search.seconds]):
-                    self._start_qat(grid_search.run)
-                    continue  # That took time.
-                plan = plan._replace(qat=False)  # Too late to find a grid, and on any other QAT is no use.
-            self._step(plan)
-            validates = cfg.val_loss_every and trainer.step % cfg.val_loss_every == 0 and trainer.step < cfg.iterations
-            self._settle(self.job.world.lead)
-            if validates or self._should_save() or self._near_a_limit():
-                self._settle()
-            if validates:
-                if not self.interrupted and validate() <= cfg.target_val_bpb:
-                    return "target_val_bpb"
-                self.clock.start(trainer.seconds)
-            if self._should_save():
-                self.checkpoints.save(trainer)
-                self.saved_at = trainer.seconds
-            if self.interrupted:
-                return "paused"
-        return "iterations"
+    def add(self, plan: Plan, figures: Tensor, began: Any, computed: Any, waited: float) -> None:
+        world, number = self.job.world, self.trainer.step
+        stamps = began, computed, world.stamp()
+        self.queued.append(QueuedStep(number, plan, waited, stamps, world.read_later(figures)))
+        if number % 16 == 0:
+            self.job.log.flush()  # Here a slow disk overlaps the device's work.
+
+    def catch_up(self, wholly: bool = False) -> None:
+        """Take in the steps that are done, or all of them if what comes next needs that."""
+        self._settle(self.job.world.lead)
+        if wholly or self._should_save() or self._near_a_limit():
+            self._settle(0)
+
+    def expected_seconds(self, typical: Callable[[list[float]], Any]) -> float:
+        """The time once the steps that are not yet agreed are done, if each takes `typical` of the recent ones."""
+        unseen = len(self.queued) + len(self.reported)
+        return self.trainer.seconds + (unseen * float(typical(self.pace.steps[-10:])) if unseen else 0)
+
+    def find_qat_grid(self, search: GridSearch) -> bool:
+        """Returns whether the clock had room for the search."""
+        if out_of_time(self.job.cfg, self.expected_seconds(max), [search.seconds]):
+            return False
+        self._settle(0)
+        trainer, before = self.trainer, self.trainer.seconds
+        trainer.qat_grid = search.run()
+        trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
+        self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
+        return True
+
+    def save_if_due(self) -> None:
+        if self._should_save():
+            self.checkpoints.save(self.trainer)
+            self.saved_at = self.trainer.seconds
 
     def _should_save(self) -> bool:
         due = 0 < self.job.cfg.checkpoint_every_seconds <= self.trainer.seconds - self.saved_at
@@ -3395,42 +3813,9 @@ class Loop:
 
     def _near_a_limit(self) -> bool:
         """Whether the decision to take another step needs the exact time."""
-        cfg, trainer = self.job.cfg, self.trainer
-        if not self.pace.steps or trainer.step == cfg.iterations:
+        if not self.pace.steps or self.trainer.step == self.job.cfg.iterations:
             return True
-        return out_of_time(cfg, self._expected_seconds(max), self.pace.steps)
-
-    def _expected_seconds(self, typical: Callable[[list[float]], Any]) -> float:
-        """The time once the steps that are not yet agreed are done, if each takes `typical` of the recent ones."""
-        unseen = len(self.queued) + len(self.reported)
-        return self.trainer.seconds + (unseen * float(typical(self.pace.steps[-10:])) if unseen else 0)
-
-    def _start_qat(self, find_grid: Callable[[], float]) -> None:
-        self._settle()
-        trainer, before = self.trainer, self.trainer.seconds
-        trainer.qat_grid = find_grid()
-        trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
-        self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
-
-    def _step(self, plan: Plan) -> None:
-        """Queue one step on the device, and prepare the next one's data while it works."""
-        trainer, world = self.trainer, self.job.world
-        self.plan = plan
-        self._announce(plan)
-        batches, trainer.cursor = self.upcoming
-        began = world.stamp()
-        loss = trainer.backward(batches, plan)
-        computed = world.stamp()
-        norms = trainer.update(plan)
-        asked = time.perf_counter()
-        self.upcoming = self._fetch(trainer.cursor)
-        waited = time.perf_counter() - asked
-        stamps = began, computed, world.stamp()
-        self.queued.append(
-            QueuedStep(trainer.step, plan, waited, stamps, world.read_later(torch.cat([loss[None], norms])))
-        )
-        if trainer.step % 16 == 0:
-            self.job.log.flush()  # Here a slow disk overlaps the device's work.
+        return out_of_time(self.job.cfg, self.expected_seconds(max), self.pace.steps)
 
     def _settle(self, lead: int = 0) -> None:
         """Wait for all but the last `lead` steps and report them to the other ranks; then the same for the reports."""
@@ -3455,15 +3840,10 @@ class Loop:
         self.writing = writing > 0
         self._record(step._replace(waited=waited), float(ranks[:, 0].sum()), grad_norm, weight_norm)
 
-    def _announce(self, plan: Plan) -> None:
-        active = {"warmdown": plan.lr_scale < 1, "looping": plan.looped, "swa": plan.swa, "late_qat": plan.qat}
-        for name in (name for name, on in active.items() if on and name not in self.phases):
-            self.phases.add(name)
-            self.job.log(f"{name}:start step:{self.trainer.step} lr_scale:{plan.lr_scale:.4f}")
-            self.job.log.metric("phase", step=self.trainer.step, name=name)
-
     def _record(self, step: QueuedStep, loss: float, grad_norm: float, weight_norm: float) -> None:
-        cfg, log, seconds = self.job.cfg, self.job.log, self.trainer.seconds
+        cfg = self.job.cfg
+        log = self.job.log
+        seconds = self.trainer.seconds
         finite = math.isfinite(loss + grad_norm + weight_norm)
         need(finite, f"the loss or its gradient is not finite at step {step.number}. Lower the learning rates.")
         log.metric(
@@ -3486,136 +3866,599 @@ def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
     job.log(step_line(job.cfg, step, seconds, f"val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f}"))
 
 
-def calibration_rows(cfg: Config) -> int:
-    return max(1, 1024 // cfg.train_seq_len)
+def checkpoint_state(trainer: Trainer) -> Json:
+    """Unsharded, so that any number of ranks can load it. Every rank must call this."""
+    optimizer, world = trainer.optimizer, trainer.job.world
+    momenta = {}
+    for i, muon in enumerate(optimizer.muons):
+        whole = torch.empty_like(muon.stack, dtype=torch.float32)
+        world.gather(whole, muon.momentum)
+        momenta[i] = whole[: len(muon.weights)]
+    adam = {name: optimizer.adam.state[weight] for name, weight in optimizer.replicated.items()}
+    return {
+        "optimizer": {"adam": adam, "muon": momenta},
+        "averages": {"means": trainer.averages.means, "counts": trainer.averages.counts},
+        "weights": weights_of(trainer.model),
+        "position": [trainer.step, trainer.seconds, *trainer.cursor],
+        "qat_grid": trainer.qat_grid,
+    }
 
 
-def calibration_reserve_ms(job: Job, cost: float) -> int:
-    """Twice what microbatches of `cost` seconds will need, up to GPTQ_RESERVE_MS. Training gets the rest."""
-    each = float(job.world.gather_numbers(cost).max())
-    microbatches = math.ceil(job.cfg.gptq_calibration_batches / job.world.size)
-    return min(job.cfg.gptq_reserve_ms, math.ceil(250 + 2000 * each * (microbatches + 1)))
+def restore(trainer: Trainer, state: Json) -> None:
+    weights = weights_of(trainer.model)
+    device = trainer.job.world.device
+    fits = {name: w.shape for name, w in state["weights"].items()} == {name: w.shape for name, w in weights.items()}
+    need(fits, "the checkpoint holds other tensors than this script's model. Resume with the script in its folder.")
+    set_weights(weights, state["weights"])
+    restore_optimizer(trainer.optimizer, state["optimizer"])
+    trainer.averages.counts = dict(state["averages"]["counts"])
+    for kind, mean in state["averages"]["means"].items():
+        trainer.averages.means[kind] = {name: mean[name].to(device, copy=True) for name in weights}
+    trainer.step, trainer.seconds, group, offset = state["position"]
+    trainer.cursor = group, offset
+    trainer.qat_grid = state.get("qat_grid")
 
 
-def calibration_sequences(loader: Loader, cursor: Cursor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Inputs and targets of each training sequence after `cursor`, loaded only when it is asked for."""
-    while True:
-        block, cursor = loader.take(cursor, 1)
-        yield from zip(*cut_sequences(block, loader.cfg.train_seq_len))
+def restore_optimizer(optimizer: Optimizer, state: Json) -> None:
+    world = optimizer.job.world
+    adam = state["adam"]
+    if 0 in adam:  # Version 1 numbered them: the tables, an untied head, then the rest.
+        order = sorted(
+            optimizer.replicated, key=lambda name: (not name.endswith("table.weight"), name != "head.weight")
+        )
+        adam = {name: adam[i] for i, name in enumerate(order)}
+    for name, weight in optimizer.replicated.items():
+        optimizer.adam.state[weight] = {key: value.to(world.device, copy=True) for key, value in adam[name].items()}
+    for i, muon in enumerate(optimizer.muons):
+        mine = state["muon"][i][world.rank * len(muon.momentum) :][: len(muon.momentum)]
+        muon.momentum[: len(mine)] = mine
 
 
-def calibrate(
-    job: Job, model: GPT, loader: Loader, cursor: Cursor, allowed: float, cost: float
-) -> tuple[Curvature, float]:
-    """Curvature from the training data after `cursor`, and the seconds it took. `cost` is a guess at a microbatch's."""
-    cfg, world, wanted = job.cfg, job.world, job.cfg.gptq_calibration_batches
-    loader.take(cursor, 1)  # Only after a restart does this wait, for shards that training had in memory.
-    clock, taken = Clock(world, 0), 0
+class Checkpoints:
+    """Rank 0 writes them in the background. An older one is deleted only when two good ones stand."""
 
-    def batches() -> Iterator[Batch]:
-        nonlocal taken
-        sequences, slowest = calibration_sequences(loader, cursor), cost
-        for index in range(wanted):
-            if clock.read() + 2 * slowest > allowed:
-                return
-            began = world.now()
-            inputs, targets = zip(*itertools.islice(sequences, calibration_rows(cfg)))
-            if index % world.size == world.rank:
-                yield make_batch(np.stack(inputs), np.stack(targets), model.mask_id, world.device)
-                taken += 1
-            slowest = max(slowest, world.now() - began)
-            job.log.progress("calibration", index / wanted)
+    def __init__(self, job: Job, folder: Path) -> None:
+        self.job = job
+        self.folder = folder
+        self.writer = ThreadPoolExecutor(1)
+        self.pending: Future[str] | None = None
+        self.last_good: Path | None = None
 
-    curvature = measure_curvature(model, batches(), cfg.export)
-    ranks = world.gather_numbers(taken, clock.read())
-    total, seconds = int(ranks[:, 0].sum()), float(ranks[:, 1].max())
-    job.log(f"calibration: batches:{total}/{wanted} on_clock:{1000 * seconds:.0f}ms")
-    if total < wanted:
-        capped = 1000 * allowed >= cfg.gptq_reserve_ms
-        advice = "A larger GPTQ_RESERVE_MS would give a better export." if capped else "The machine slowed down."
-        job.log.warn(f"calibration ran out of time. {advice}")
-    for side in itertools.chain(*curvature.values()):
-        world.sum(side.div_(max(1, total)))()
-    return curvature if total else {}, seconds
+    def load_newest(self) -> Json | None:
+        for path in sorted(self.folder.glob("checkpoint_*.pt"), reverse=True):
+            try:
+                state = load_state(path, "golf-checkpoint")
+                self.last_good = path
+                return state
+            except UserError as error:
+                self.job.log.warn(f"falling back past a checkpoint: {error}")
+        return None
+
+    def save(self, trainer: Trainer) -> None:
+        state = checkpoint_state(trainer)
+        if self.job.world.rank == 0:
+            self.finish()
+            path = self.folder / f"checkpoint_{trainer.step:08d}.pt"
+            self.pending = self.writer.submit(self._write, path, host_copy(state))
+
+    def _write(self, path: Path, state: Json) -> str:
+        try:
+            save_state(path, "golf-checkpoint", state)
+            for old in set(self.folder.glob("checkpoint_*")) - {path, self.last_good}:
+                old.unlink()
+        except OSError as error:
+            return f"could not write {path} ({error.strerror}); earlier checkpoints are kept."
+        self.last_good = path
+        return ""
+
+    def busy(self) -> bool:
+        if self.pending and self.pending.done():
+            self.finish()
+        return self.pending is not None
+
+    def finish(self) -> None:
+        if self.pending and (fault := self.pending.result()):
+            self.job.log.warn(fault)
+        self.pending = None
 
 
-def rehearse_export(job: Job, model: GPT) -> float:
-    """Calibrate on random tokens, export one matrix and read it back. Returns the seconds of a microbatch."""
-    cfg, world, curvature, seconds = job.cfg, job.world, Curvature(), 0.0
-    if cfg._calibrates:
-        tokens = random_tokens(cfg, model.bos_id, calibration_rows(cfg) * cfg.train_seq_len + 1, 2)
-        batch = make_batch(*cut_sequences(tokens[None], cfg.train_seq_len), model.mask_id, world.device)
-        for _ in range(2):  # The first pass loads kernels, which the real one will find loaded.
-            start = world.now()
-            curvature = measure_curvature(model, [batch], cfg.export)
-            seconds = world.now() - start
-    name = "blocks.0.attn.k.weight"
-    quiet = Job(cfg, World(world.device), Log(silent=True))
-    artifact, _ = export_weights(quiet, {name: weights_of(model)[name]}, curvature, {}, 2**40)
+# ---- Settings --------------------------------------------------------------------------------------------------------
+# A setting is used, refused or named in a warning. None is passed over in silence.
+
+
+def knob_names(*scopes: str) -> list[str]:
+    return [spec.name for spec in fields(Config) if spec.metadata["scope"] in scopes]
+
+
+def base_knobs() -> Json:
+    return {spec.name: spec.metadata["base"] for spec in fields(Config)}
+
+
+def given_knobs(env: Mapping[str, str]) -> Json:
+    given = {spec.name: parse_knob(spec, env[spec.name.upper()]) for spec in fields(Config) if spec.name.upper() in env}
+    return {name: value for name, value in given.items() if value != ""}
+
+
+def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
+    base = base_knobs()
+    given = given_knobs(env)
+    saved: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored or {}).items()}
+    shape = {name: saved.get(name, base[name]) for name in knob_names("model")} if stored else {}
+    recipe = (base | saved | given)["recipe"]
+    values: Json = RECIPES.get(recipe, {}) | saved | given | shape
+    if "warmdown_iters" in given and "warmdown_frac" not in given:
+        values["warmdown_frac"] = 0.0
+    return base | derived_defaults(base | values, values.get("compile")) | values
+
+
+def native_dtype() -> str:
+    if torch.cuda.is_available():
+        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+    return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
+
+
+def derived_defaults(values: Json, compiles: bool | None) -> Json:
+    """Defaults that follow the machine or another knob."""
+    compiles = torch.cuda.is_available() if compiles is None else compiles
+    return {
+        "compile": compiles,
+        "compute_dtype": native_dtype(),
+        "run_id": f"{values['recipe']}_s{values['seed']}",
+        "embed_wd": values["adam_wd"],
+        "checkpoint_every_seconds": 0.0 if 0 < values["max_wallclock_seconds"] <= 600 else 300.0,
+        "dist_timeout_seconds": 900.0 if compiles else 300.0,
+    }
+
+
+def parse_switch(text: str) -> bool:
+    return {"0": False, "1": True, "false": False, "true": True}[text.lower()]
+
+
+PARSERS: dict[str, tuple[Callable[[str], Any], str]] = {
+    "bool": (parse_switch, "0 or 1"),
+    "int": (int, "a whole number"),
+    "float": (float, "a number"),
+    "str": (str, "text"),
+}
+
+
+def parse_knob(spec: Field[Any], text: str) -> Any:
+    """By the knob's annotation: a key of PARSERS, or a tuple of one."""
+    setting = f"{spec.name.upper()}={text.strip()}"
+    words = re.findall(r"\w+", str(spec.type))
+    kinds = [word for word in words if word in PARSERS]
+    need(kinds, f"{spec.name.upper()} is declared as {spec.type}; a knob is a {', '.join(PARSERS)} or a tuple of one.")
+    parse, form = PARSERS[kinds[0]]
+    is_list = words[0] in ("tuple", "list")
+    try:
+        return tuple(map(parse, text.replace(",", " ").split())) if is_list else parse(text.strip())
+    except (KeyError, ValueError):
+        raise UserError(f"{setting} must be {'a list such as 2,4,6' if is_list else form}.") from None
+
+
+def check_config(cfg: Config) -> None:
+    for spec in fields(cfg):
+        check_knob(spec, getattr(cfg, spec.name))
+    check_model(cfg)
+    check_run(cfg)
+
+
+def check_knob(spec: Field[Any], value: Any) -> None:
+    low, high, choices = (spec.metadata[key] for key in ("low", "high", "choices"))
+    setting = f"{spec.name.upper()}={value}"
+    need(not choices or value in choices, f"{setting} must be one of {', '.join(choices)}.")
+    if type(value) in (int, float):
+        need(value >= low, f"{setting} must be at least {low}.")
+        need(value <= high, f"{setting} must be at most {high}.")
+
+
+def check_model(cfg: Config) -> None:
+    need(cfg.model_dim % cfg.num_heads == 0, f"MODEL_DIM={cfg.model_dim} must divide by NUM_HEADS={cfg.num_heads}.")
+    need(cfg.num_heads % cfg.num_kv_heads == 0, f"NUM_HEADS must divide by NUM_KV_HEADS={cfg.num_kv_heads}.")
+    rotated = cfg.rope_dims or cfg._head_dim
+    need(
+        rotated % 2 == 0 and rotated <= cfg._head_dim,
+        f"ROPE_DIMS ({rotated}) must be even and at most MODEL_DIM / NUM_HEADS = {cfg._head_dim}.",
+    )
+    need(cfg._mlp_dim, f"MLP_MULT={cfg.mlp_mult} leaves the MLP no width; raise it.")
+    need(cfg.bigram_vocab_size != 1, "BIGRAM_VOCAB_SIZE must be 0 or at least 2.")
+    gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled
+    need(not gated or cfg.gate_window <= cfg.model_dim, "GATE_WINDOW must be at most MODEL_DIM.")
+    need(not cfg.num_loops or cfg.loop_start <= cfg.loop_end, "LOOP_START must be at most LOOP_END.")
+    layers = {
+        "WINDOW_ATTN_LAYERS": cfg.window_attn_layers if cfg.window_attn_size else (),
+        "VE_LAYERS": cfg._value_layers,
+        "LOOP_END": (cfg.loop_end,) if cfg.num_loops else (),
+        "PARALLEL_START_LAYER": (cfg.parallel_start_layer,),
+    }
+    for name, indices in layers.items():
+        for i in indices:
+            need(0 <= i < cfg.num_layers, f"{name} names layer {i}, but NUM_LAYERS gives 0 to {cfg.num_layers - 1}.")
+
+
+def check_run(cfg: Config) -> None:
+    need("/" not in cfg.run_id and cfg.run_id not in (".", ".."), "RUN_ID must be a name; the folder is OUT_DIR.")
+    for mode in (cfg.eval_mode, final_mode(cfg)):
+        fault = EVALUATORS[mode].fault(cfg)
+        need(not fault, fault)
+    if cfg.start_from:
+        return
+    long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
+    need(long <= cfg.virtual_gpus, f"NUM_GPUS_LONG={long} must be at most VIRTUAL_GPUS={cfg.virtual_gpus}.")
+    unit = cfg.virtual_gpus * math.lcm(*cfg._share_lengths)
+    need(
+        cfg.train_batch_tokens % unit == 0,
+        f"TRAIN_BATCH_TOKENS={cfg.train_batch_tokens} must be a multiple of {unit}, so that each of the "
+        f"VIRTUAL_GPUS={cfg.virtual_gpus} shares holds whole sequences of TRAIN_SEQ_LEN and TRAIN_SEQ_LEN_LONG.",
+    )
+    need(
+        cfg._loop_seconds > 0, f"GPTQ_RESERVE_MS={cfg.gptq_reserve_ms} leaves none of MAX_WALLCLOCK_SECONDS; lower it."
+    )
+    need(cfg.val_loss_every or not cfg.target_val_bpb, "TARGET_VAL_BPB needs VAL_LOSS_EVERY above 0.")
+
+
+# Variables of the leaderboard's scripts that this one does not read, with what does their job here and the recipe
+# that is nearest to the scripts which have them.
+LINEAGE = {
+    "CASEOPS_ENABLED": ("RECIPE=frontier", "frontier"),
+    "*_CLIP_SIGMAS EMBED_BITS MATRIX_BITS COMPRESSOR LQER_* AWQ_*": ("EXPORT=trellis", "frontier"),
+    "PHASED_TTT_* GLOBAL_TTT_*": ("TTT_ENABLED=1 TTT_MODE=lora", "frontier"),
+    "TTT_EVAL_SEQ_LEN": ("EVAL_SEQ_LEN", ""),
+    "GPTQ_RESERVE_SECONDS": ("GPTQ_RESERVE_MS", ""),
+    "DATA_DIR MATCHED_FINEWEB_*": ("DATA_PATH", ""),
+    "WINDOW_SIZE": ("WINDOW_ATTN_SIZE", "window"),
+    "*SEQS_PER_GPU": ("TRAIN_SEQ_LEN_LONG and NUM_GPUS_LONG", "window"),
+    "TTT_*_LORA TTT_SHORT_* TTT_MASK TTT_LOCAL_* TTT_LORA_EMA_* TTT_UPDATE_* TTT_WARM_* NGRAM_* TOKEN_ORDER *_BOOST "
+    "TOKEN_THRESHOLD *_TAU *_LR_LATE ASYM_LOGIT_* GATED_ATTN_* SMEAR_GATE_BOS_* FUSED_CE_* ROPE_TRAIN_* ROPE_YARN "
+    "TRAIN_SEQ_SCHEDULE* SEQ_CHANGE_* EVAL_INCLUDE_TAIL VAL_BATCH_*": ("", ""),
+}
+
+
+def matching(names: Iterable[str], patterns: str) -> list[str]:
+    return [name for name in names if any(fnmatch.fnmatchcase(name, pattern) for pattern in patterns.split())]
+
+
+def unread_variables(env: Mapping[str, str], recipe: str) -> Iterator[str]:
+    """A warning for all that come from the leaderboard's scripts, and one for each that is nearly a knob's name."""
+    knobs = [spec.name.upper() for spec in fields(Config)]
+    unknown = sorted(set(env) - set(knobs))
+    groups = []
+    suggested = set()
+    for patterns, (ours, nearest) in LINEAGE.items():
+        if names := matching(unknown, patterns):
+            unknown = [name for name in unknown if name not in names]
+            groups.append(f"{', '.join(names)} ({f'here: {ours}' if ours else 'no equivalent'})")
+            suggested.add(nearest)
+    if groups:
+        hints = [
+            f" They suggest RECIPE={name}, but this run has {recipe}." for name in sorted(suggested - {"", recipe})
+        ]
+        yield f"these variables of other scripts are not read: {'; '.join(groups)}.{''.join(hints)}"
+    for name in (name for name in unknown if "_" in name or name.isupper()):
+        for match in difflib.get_close_matches(name.upper(), knobs, n=1, cutoff=0.87):
+            yield f"{name} is not a knob and is ignored. Did you mean {match}?"
+
+
+def inert_knobs(cfg: Config) -> dict[str, str]:
+    """For each reason that holds in this run, the knobs that it leaves without effect, as patterns."""
+    training = (
+        "iterations warm* m*_lr *embed_lr head_lr scalar_lr *_wd muon_* beta? adam_eps grad_clip_norm ema_decay swa_* "
+        "late_qat_* train_batch_* *_long virtual_gpus mix_layout enable_looping_at *_init* *_every* target_val_bpb"
+    )
+    gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled
+    rules = [
+        (cfg.start_from, "START_FROM skips training", training),
+        (not cfg.ttt_enabled, "TTT_ENABLED=0", "ttt_[!e]* ttt_epochs"),
+        (cfg.ttt_mode == "lora", "TTT_MODE=lora", "ttt_lr ttt_momentum ttt_epochs ttt_chunk_tokens"),
+        (cfg.ttt_mode == "sgd", "TTT_MODE=sgd", "ttt_*lora* ttt_beta2 ttt_weight_decay ttt_*_size"),
+        (final_mode(cfg) == "lora", "LoRA has windows of its own", "eval_mode eval_stride"),
+        (cfg.eval_mode != "sliding", f"EVAL_MODE={cfg.eval_mode}", "eval_stride"),
+        (not cfg.num_loops, "NUM_LOOPS=0", "loop_* enable_looping_at"),
+        (not cfg.ve_enabled, "VE_ENABLED=0", "ve_layers ve_dim"),
+        (not cfg.bigram_vocab_size, "BIGRAM_VOCAB_SIZE=0", "bigram_dim"),
+        (not cfg.window_attn_layers, "WINDOW_ATTN_LAYERS is empty", "window_attn_size"),
+        (not cfg.window_attn_size, "WINDOW_ATTN_SIZE=0", "window_attn_layers"),
+        (not cfg.num_gpus_long, "NUM_GPUS_LONG=0", "train_seq_len_long"),
+        (not cfg.train_seq_len_long, "TRAIN_SEQ_LEN_LONG=0", "num_gpus_long"),
+        (not cfg.sparse_attn_gate_enabled, "SPARSE_ATTN_GATE_ENABLED=0", "sparse_attn_gate_scale"),
+        (not gated, "no gate is on", "gate_window"),
+        (cfg.mlp_activation == "silu", "MLP_ACTIVATION=silu", "negative_slope"),
+        (cfg.tie_embeddings, "TIE_EMBEDDINGS=1", "embed_lr head_lr"),
+        (not cfg.tie_embeddings, "TIE_EMBEDDINGS=0", "tied_embed_*"),
+        (cfg.warmdown_frac, "WARMDOWN_FRAC is set", "warmdown_iters"),
+        (not cfg.swa_enabled, "SWA_ENABLED=0", "swa_every"),
+        (not cfg.use_gptq, "USE_GPTQ=0", "gptq_*"),
+        (not CODERS[cfg.export].has_grid, f"EXPORT={cfg.export} has no grid to train on", "late_qat_threshold"),
+    ]
+    return {reason: patterns for holds, reason, patterns in rules if holds}
+
+
+def report_settings(env: Mapping[str, str], cfg: Config, log: Log) -> None:
+    given = given_knobs(env)
+    overrides = [f"{name.upper()}={shlex.quote(env[name.upper()].strip())}" for name in given if name != "recipe"]
+    log(f"recipe:{cfg.recipe} overrides: {' '.join(overrides) or 'none'}")
+    for warning in unread_variables(env, cfg.recipe):
+        log.warn(warning)
+    groups = {"START_FROM's file sets the model": [name for name in given if given[name] != getattr(cfg, name)]}
+    left = [name for name in given if given[name] and given[name] == getattr(cfg, name)]  # To turn off is no mistake.
+    for reason, patterns in inert_knobs(cfg).items():
+        groups[reason] = matching(left, patterns)
+        left = [name for name in left if name not in groups[reason]]
+    for reason, names in groups.items():
+        if names:
+            log.warn(f"{', '.join(names).upper()} {'has' if len(names) == 1 else 'have'} no effect, since {reason}.")
+
+
+def usage() -> str:
+    lines = [
+        "usage: [NAME=value ...] python train_gpt.py, or the same with torchrun --standalone --nproc_per_node=8",
+        "",
+        "Trains a GPT against a wall clock, exports it under a byte cap, and scores the export.",
+        f"RECIPE picks the defaults ({', '.join(RECIPES)}), and other variables override them. These are window's:",
+        "",
+    ]
+    comments = dict(re.findall(r"^    (\w+): .*_knob\(.*\)  # (.*)", Path(__file__).read_text("utf-8"), re.MULTILINE))
+    for name, value in asdict(Config()).items():
+        shown = ",".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else value
+        lines.append(f"  {f'{name.upper()}={shown}':36} {comments.get(name, '')}".rstrip())
+    return "\n".join(lines)
+
+
+# ---- Rehearsal -------------------------------------------------------------------------------------------------------
+# What would fail after training, or make its score false, must show before the paid minutes. All of this runs on
+# random tokens, at the run's own settings.
+
+LEAK_TOLERANCE = 1e-3  # Nats. With equal shapes a sound model repeats its losses to the bit.
+PROBE_STEPS = 4  # A weight behind two that start at zero gets its first gradient in the third step.
+
+
+def randomise(model: GPT, seed: int, only_training: bool = False) -> None:
+    """A fresh model's zeros would hide any fault, so give every weight an effect."""
+    generator = torch.Generator(model.rotation.device).manual_seed(seed)
+    for declared in declarations(model, model.cfg).values():
+        weight = declared.weight.detach()
+        noise = torch.randn(weight.shape, generator=generator, device=weight.device)
+        if declared.training_only or not only_training:
+            is_matrix = weight.ndim == 2 and declared.role != "scalar"
+            weight.copy_(noise / weight.size(1) ** 0.5 if is_matrix else weight + 0.3 * noise)
+
+
+def check_buffers(model: GPT) -> None:
+    """Only parameters are saved, so a buffer must follow from the settings."""
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    rebuilt = dict(GPT(model.cfg).named_buffers())
+    for name, buffer in model.named_buffers():
+        constant = (
+            torch.equal(buffer.cpu(), rebuilt[name]) and name not in model.state_dict().keys() - parameters.keys()
+        )
+        need(
+            constant, f"the buffer {name} would not be saved. Make it a parameter, or a constant with persistent=False."
+        )
+
+
+def probe_losses(graph: ScoringGraph, inputs: np.ndarray, targets: np.ndarray) -> Tensor:
+    model = graph.model
+    return graph.losses(make_batch(inputs, targets, model.mask_id, model.rotation.device)).detach().clone()
+
+
+def probe_scoring(job: Job, graph: ScoringGraph, mode: str, longest: int) -> None:
+    """Stop the run unless this graph repeats its losses, and none of them depends on a later token."""
+    cfg = job.cfg
+    bos_id = graph.model.bos_id
+    rng = np.random.default_rng(0)
+    rows, length = graph.rows, graph.length
+    if not cfg.compile:  # Then no shape is special, and a CPU is slow.
+        rows = min(rows, 2)
+        length = min(length, max(longest, graph.how.last, 2))
+    tokens = random_tokens(cfg, bos_id, rows * length + 1, rows)
+    inputs, targets = cut_sequences(tokens[None], length)
+    before = probe_losses(graph, inputs, targets)
+
+    def worst(moved: Tensor) -> float:
+        return job.world.gather_numbers(moved.abs().nan_to_num(math.inf).max().item()).max()
+
+    need(worst(0 * before) == 0, f"the {mode} evaluation's loss is not finite on random weights. Look at the model.")
+    randomise(graph.model, seed=1, only_training=True)
+    need(
+        worst(probe_losses(graph, inputs, targets) - before) <= LEAK_TOLERANCE,
+        f"scoring the same text twice gave other losses in the {mode} evaluation. Dropout, other noise and weights "
+        "that are declared training_only must be under `if self.training`.",
+    )
+    skipped = length - before.size(1)  # Positions that are read but not scored.
+    others = (inputs + 1) % cfg.vocab_size
+    others = np.where((inputs == bos_id) | (others == bos_id), inputs, others)  # Documents stay where they are.
+    for _ in range(3 if before.size(1) > 1 else 0):  # A leak inside a block of positions misses a cut at its edge.
+        later = np.arange(length) >= rng.integers(skipped + 1, length, (rows, 1))
+        after = probe_losses(graph, np.where(later, others, inputs), targets)
+        leak = worst((after - before).masked_fill(torch.from_numpy(later[:, skipped:]).to(before.device), 0))
+        need(
+            leak <= LEAK_TOLERANCE,
+            f"the model is not causal: in the {mode} evaluation, changing later tokens moved an earlier loss by "
+            f"{leak:.2g} nats. It can see what it is to predict, so its score would be false. Look for a shift in the "
+            "wrong direction, a convolution that is padded on both sides, or a mean over positions or rows.",
+        )
+
+
+def probe_gradients(job: Job, model: GPT) -> list[str]:
+    """The weights that get no gradient in a few steps from the start. It leaves the model changed."""
+    cfg = job.cfg
+    trainer = Trainer(replace(job, cfg=replace(cfg, compile=False)), model)
+    length = min(64, cfg.train_seq_len)
+    tokens = random_tokens(cfg, model.bos_id, 2 * length + 1, 2)
+    batch = make_batch(*cut_sequences(tokens[None], length), model.mask_id, job.world.device)
+    declared = declarations(model, cfg).items()
+    dead = {name: d.weight for name, d in declared if d.weight.requires_grad and d.weight.numel() and not d.may_idle}
+    for _, plan in itertools.product(range(PROBE_STEPS), schedule_phases(cfg)):
+        if dead:
+            trainer.backward([batch], plan)
+            dead = {name: weight for name, weight in dead.items() if weight.grad is None or not weight.grad.any()}
+            for weight, gradient in zip(weights_of(model).values(), gradients(model.parameters())):
+                weight.sub_(0.01 * gradient.sign())
+            model.zero_grad()
+    return list(dead)
+
+
+def time_calibration(job: Job, model: GPT) -> tuple[Curvature, float]:
+    """The curvature of one microbatch, and its seconds on the slowest rank."""
+    cfg, world = job.cfg, job.world
+    tokens = random_tokens(cfg, model.bos_id, calibration_rows(cfg) * cfg.train_seq_len + 1, 2)
+    batch = make_batch(*cut_sequences(tokens[None], cfg.train_seq_len), model.mask_id, world.device)
+    for _ in range(2):  # The first pass loads kernels, which the real one will find loaded.
+        start = world.now()
+        curvature = measure_curvature(model, [batch], cfg.export)
+        seconds = world.now() - start
+    return curvature, float(world.gather_numbers(seconds).max())
+
+
+def probe_export(job: Job, model: GPT, curvature: Curvature) -> None:
+    """Write every tensor to a file and read it back. A corner stands for a matrix, which is quick."""
+    levels = export_levels(model)
+    side = 16
+    weights = {name: w[:side, :side].contiguous() if levels[name] else w for name, w in saved_weights(model).items()}
+    corners = {name: [matrix[:side, :side] for matrix in sides] for name, sides in curvature.items()}
+    alone = Job(job.cfg, World(job.world.device), Log(silent=True))
+    artifact, _ = Exporter(alone, weights, levels, corners, {}).export(2**40)
     with tempfile.TemporaryDirectory() as folder:
         write_atomically(Path(folder, "model.bin"), artifact)
-        read_artifact(Path(folder, "model.bin"))
-    return seconds
+        read_artifact(Path(folder, "model.bin"))  # It checks the values against those that were written.
 
 
-def rehearsal_tokens(job: Job, model: GPT, mode: str) -> np.ndarray:
-    """Random text that gives every rank a full batch in this mode, and then a tail."""
-    cfg, ranks = job.cfg, job.world.size
-    reader = Reader(job, model, {"sgd": cfg.eval_mode, "lora": "plain"}.get(mode, mode))
-    if mode == "lora":  # On each rank, one document goes on after the others have ended.
-        longer, rows = cfg.eval_seq_len + 2 * cfg.ttt_chunk_size, min(cfg.ttt_batch_size, reader.rows)
-        starts = np.cumsum([0] + [longer] * ranks + [cfg.eval_seq_len] * (rows - 1) * ranks)
-        tokens = random_tokens(cfg, model.bos_id, starts[-1] + 1, 0)
-        tokens[starts] = model.bos_id
-        return tokens
-    count = reader.length + (reader.rows * ranks - 1) * reader.stride + 2
-    count = max(count, reader.length + 2 * cfg.ttt_chunk_tokens) if mode == "sgd" else count
-    return random_tokens(cfg, model.bos_id, count, count // 500)
-
-
-def evaluation_work(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> float:
-    """The positions that the busiest rank puts through the model in this mode, which its time follows."""
-    cfg, ranks = job.cfg, job.world.size
-    if mode == "lora":
-        sizes = [span.end - span.start for span in split_documents(tokens, model.bos_id)[::ranks]]
-        reaches = (np.arange(0, size, cfg.ttt_chunk_size) + cfg.ttt_chunk_size for size in sizes)
-        return sum(float(reach.clip(max=cfg.eval_seq_len).sum()) for reach in reaches)
-    reader = Reader(job, model, cfg.eval_mode if mode == "sgd" else mode)
-    windows = math.ceil(len(reader.windows(tokens)) / ranks)
-    if cfg.compile:  # The last batch is padded.
-        windows += -windows % reader.rows
-    learning = 3 * cfg.ttt_epochs * len(tokens) / ranks if mode == "sgd" else 0  # A step costs three forward passes.
-    return windows * reader.length + learning
-
-
-def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> dict[str, float]:
-    """Score random tokens in each mode that the run will use. Returns the seconds that each should take on `val`."""
+def project_evaluation(job: Job, model: GPT, val: np.ndarray, mode: str) -> float:
+    """Score random tokens, which also compiles the mode. Returns the seconds that it should take on `val`."""
     quiet = Job(replace(job.cfg, max_eval_seconds=0), job.world, Log(silent=True))
+    evaluator = EVALUATORS[mode](job, model)
+    tokens = evaluator.rehearsal_tokens()
+    if job.cfg.compile:
+        target_losses(quiet, model, tokens, mode)
+    else:
+        tokens = tokens[: len(val)]
+    start = job.world.now()
+    target_losses(quiet, model, tokens, mode)
+    return (job.world.now() - start) * evaluator.work(val) / evaluator.work(tokens)
+
+
+def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> None:
+    cfg = job.cfg
     projected = {}
-    for mode in reported_modes(job.cfg):
-        tokens = rehearsal_tokens(job, model, mode)
-        tokens = tokens if job.cfg.compile else tokens[: len(val)]
-        for _ in range(1 + job.cfg.compile):  # The first pass compiles.
-            start = job.world.now()
-            target_losses(quiet, model, tokens, mode)
-            seconds = job.world.now() - start
-        projected[mode] = seconds * evaluation_work(job, model, val, mode) / evaluation_work(job, model, tokens, mode)
-    return projected
-
-
-def announce_evaluation(job: Job, projected: Mapping[str, float]) -> None:
-    cfg, mode = job.cfg, final_mode(job.cfg)
+    probed = set()
+    for mode in reported_modes(cfg):
+        graph = EVALUATORS[mode](job, model).scoring_graph()
+        if (graph.length, graph.how) not in probed:
+            probe_scoring(job, graph, mode, len(val))
+        probed.add((graph.length, graph.how))
+        del graph  # Adapters take memory.
+        projected[mode] = project_evaluation(job, model, val, mode)
     job.log("projected_eval_seconds: " + " ".join(f"{name}:{seconds:.0f}" for name, seconds in projected.items()))
     if projected[mode] > (cfg.max_eval_seconds or math.inf):
-        remedy = {
-            "sliding": "Raise EVAL_STRIDE, or set EVAL_MODE=stream",
-            "sgd": "It will stop adapting early. Lower TTT_EPOCHS",
-            "lora": "It will stop adapting early. Raise TTT_CHUNK_SIZE",
-        }.get(mode, "Lower EVAL_SEQ_LEN")
         job.log.warn(
             f"the {mode} evaluation needs about {projected[mode]:.0f} s here, over "
-            f"MAX_EVAL_SECONDS={cfg.max_eval_seconds:g}. {remedy}, or use more GPUs."
+            f"MAX_EVAL_SECONDS={cfg.max_eval_seconds:g}. {EVALUATORS[mode].remedy}, or use more GPUs."
         )
+
+
+class Rehearsal(NamedTuple):
+    probes: dict[str, bool]  # By name, whether each passed. One that would make the score false stops the run.
+    microbatch_seconds: float  # Of calibration.
+    grid_seconds: float  # Of the search for late QAT's grid.
+
+
+def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
+    job = run.job
+    cfg = run.job.cfg
+    scorer = run.scorer
+    probes = {"causality": True, "determinism": True}
+    microbatch_seconds = grid_seconds = 0.0
+    check_buffers(scorer)
+    randomise(scorer, seed=0)
+    if trains:
+        dead = max(job.world.gather_objects(probe_gradients(job, run.fresh_model())))
+        probes["gradients"] = not dead
+        if dead:
+            job.log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
+    if exports:
+        curvature, microbatch_seconds = time_calibration(job, scorer) if cfg._calibrates else ({}, 0.0)
+        probe_export(job, scorer, curvature)
+        probes["export"] = True
+    if trains and cfg._late_qat and cfg.max_wallclock_seconds:
+        start = job.world.now()
+        run.find_grid(weights_of(scorer))
+        grid_seconds = float(job.world.gather_numbers(job.world.now() - start).max())
+    rehearse_evaluation(job, scorer, run.data.val)
+    job.log("probes: " + " ".join(f"{name}:{'ok' if ok else 'dead'}" for name, ok in probes.items()))
+    return Rehearsal(probes, microbatch_seconds, grid_seconds)
+
+
+def schedule_phases(cfg: Config, samples: int = 1000) -> dict[Plan, float]:
+    """The first plan that needs each training graph, and that graph's share of the run."""
+    firsts: dict[tuple[Any, ...], Plan] = {}
+    shares: dict[Plan, float] = {}
+    for sample in range(samples):
+        progress = sample / samples
+        seconds = progress * cfg._loop_seconds if cfg.max_wallclock_seconds else 0.0
+        plan = plan_step(cfg, int(progress * cfg.iterations), seconds)
+        graph = tuple(value for value in plan._replace(qat=False, swa=False) if not isinstance(value, float))
+        first = firsts.setdefault(graph, plan)
+        shares[first] = shares.get(first, 0) + 1 / samples
+    return shares
+
+
+def plan_graphs(job: Job) -> None:
+    """Raise the compiler's limit on graphs a function, past which it is an error, to what this run will need."""
+    cfg, spare = job.cfg, 8
+    phases = () if cfg.start_from else schedule_phases(cfg)
+    training = sum(len({at.shape for at in step_layout(job, plan.seq_len)[1]}) for plan in phases)
+    scoring = sum(EVALUATORS[mode].graphs for mode in reported_modes(cfg))
+    torch._dynamo.config.recompile_limit = 2 * (training + scoring + 1) + spare
+
+
+def graphs_compiled() -> int:
+    return torch._dynamo.utils.counters["stats"]["unique_graphs"]
+
+
+def warm_up(trainer: Trainer) -> float | None:
+    """Take throwaway steps through every graph, then put everything back. Returns a step's mean seconds, if seen."""
+    cfg = trainer.job.cfg
+    world = trainer.job.world
+    model = trainer.model
+    initial = copy.deepcopy(weights_of(model))
+    phases = schedule_phases(cfg)
+    rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
+    fastest = dict.fromkeys(phases, math.inf)
+    for done, (plan, turn) in enumerate(rounds):
+        document_length = (500, 1000, 2000)[turn % 3]  # So that the graph meets bounds of several lengths.
+        tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // document_length)
+        batches = trainer.batches(tokens[None], plan)
+        start = world.now()
+        trainer.backward(batches, plan)
+        trainer.update(plan._replace(swa=cfg.swa_enabled and cfg.swa_every > 0))
+        fastest[plan] = min(fastest[plan], world.now() - start)
+        trainer.job.log.progress("warm-up", (done + 1) / len(rounds))
+    set_weights(weights_of(model), initial)
+    trainer.reset()
+    return 1 / sum(share / max(1e-6, fastest[plan]) for plan, share in phases.items()) if rounds else None
+
+
+def warn_of_repeats(job: Job, data: Dataset, steps: float) -> None:
+    """A model learns less from text that it has seen, and nothing else in the log would show it."""
+    wanted = steps * job.cfg.train_batch_tokens
+    held = sum(data.lengths[path] for path in data.train) * data.fused_share
+    if wanted > held:
+        shards = math.ceil(len(data.train) * wanted / held)
+        job.log.warn(
+            f"the data repeats: about {steps:.0f} steps make {wanted / held:.1f} passes over {len(data.train)} "
+            f"training shard(s). One pass needs {shards}: see TRAIN_SHARDS, or `golf data fetch --train-shards`."
+        )
+
+
+def with_calibration_reserve(job: Job, microbatch_seconds: float) -> Job:
+    """Keep twice the time that calibration should need, up to GPTQ_RESERVE_MS. Training gets the rest."""
+    cfg = job.cfg
+    if not (cfg._calibrates and cfg.max_wallclock_seconds):
+        return job
+    microbatches = math.ceil(cfg.gptq_calibration_batches / job.world.size) + 1
+    reserve = min(cfg.gptq_reserve_ms, math.ceil(250 + 2000 * microbatch_seconds * microbatches))
+    job.log(f"calibration_reserve:{reserve}ms ceiling:{cfg.gptq_reserve_ms}ms")
+    return replace(job, cfg=replace(cfg, gptq_reserve_ms=reserve))
 
 
 # ---- Main ------------------------------------------------------------------------------------------------------------
@@ -3671,32 +4514,34 @@ def read_json(path: Path) -> Json:
 
 def open_notes(cfg: Config, data: Dataset, folder: Path) -> Json:
     """run.json: what must not change during this run, and what its finished stages found."""
-    settings = json.loads(json.dumps({name: getattr(cfg, name) for name in knob_names("model", "maths")}))
+    names = knob_names("model", "maths")
+    settings, base = (json.loads(json.dumps({name: v[name] for name in names})) for v in (asdict(cfg), base_knobs()))
     settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
     notes = read_json(folder / "run.json") or {"format_version": RUN_VERSION, "settings": settings, "resumes": -1}
-    changed = [f"{name.upper()}={old}" for name, old in notes["settings"].items() if settings.get(name, old) != old]
+    started = base | notes["settings"]  # A knob that came later was off.
+    changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
     need(not changed, f"{folder} was started with {', '.join(changed)}. Restore that, or choose another RUN_ID.")
     return notes | {"resumes": notes["resumes"] + 1}
 
 
 def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Dataset, Json | None]:
     """Check all that can be checked without a device. Returns the settings, the data and any START_FROM model."""
-    for warning in misspelt_knobs(env):
-        log.warn(warning)
     source = env.get("START_FROM", "").strip()
     saved = read_model(Path(source)) if source else None
     cfg = Config.from_env(env, saved["config"] if saved else None)
-    if env.get("LATE_QAT_THRESHOLD") and cfg.late_qat_threshold and not cfg._late_qat:
-        log.warn(f"LATE_QAT_THRESHOLD has no effect, since EXPORT={cfg.export} has no grid to train on.")
+    report_settings(env, cfg, log)
     named_kernels(cfg)
     data = Dataset(cfg, log)
     if saved:
         trained_with = saved["tokenizer"]
         need(trained_with["sha256"] == data.tokenizer.sha256, f"{source} needs the tokenizer {trained_with['name']}.")
+        own_script = Path(source).with_name("train_gpt.py")
+        if own_script.is_file() and own_script.read_bytes() != code:
+            log.warn(f"{source} was written by {own_script}. If that has another forward pass, this score is not its.")
     cfg = replace(
         cfg, vocab_size=data.tokenizer.vocab_size, data_path=str(data.folder), tokenizer_path=str(data.tokenizer_path)
     )
-    least = len(code) + smallest_artifact(weight_shapes(cfg))
+    least = len(code) + smallest_artifact(outline(cfg))
     need(
         least <= cfg.artifact_bytes or (source and is_artifact(Path(source))),
         f"ARTIFACT_BYTES={cfg.artifact_bytes} is too small: the script and this model need at least {least}.",
@@ -3743,64 +4588,61 @@ def fit_machine(job: Job) -> Job:
 def build_model(job: Job, bos_id: int) -> GPT:
     """On the device, with the back end and the kernels that `fit_machine` settled."""
     ops = Operations(**{name: KERNELS[name] for name in named_kernels(job.cfg)})
-    return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # Stock modules draw their own weights, and ranks must agree.
+        return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
 
 
-class Pipeline:
-    """The stages of a run, and the folder that they share."""
+class Trained(NamedTuple):
+    """What training found. The defaults are for a model that START_FROM supplies."""
 
-    def __init__(self, job: Job, data: Dataset, folder: Path, code: bytes, interrupts: Interrupts) -> None:
-        self.job, self.data, self.folder, self.code, self.interrupts = job, data, folder, code, interrupts
-        self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, folder))
-        self.description = describe_model(job.cfg, data.tokenizer)
-        self.scorer = build_model(job, data.tokenizer.bos_id)
-        self.machine, self.microbatch_seconds = describe_machine(job.world, code), 0.0
-        self.paths = {name: folder / name for name in ("weights.pt", "model.bin")}
-        self.grid_seconds = 0.0
-        self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
+    steps: int = 0
+    loop_seconds: float = 0.0
+    stop_reason: str = "start_from"
+    final_lr_scale: float | None = None
+    recompiles: int = 0
 
-    @functools.cached_property
-    def loader(self) -> Loader:
-        return Loader(self.job.cfg, self.data)
+
+class Exported(NamedTuple):
+    float_plain_bpb: float | None = None
+    calibration_seconds: float = 0.0
+    tensors: Sequence[Json] = ()
+
+
+class RunFolder:
+    """A run's files, which rank 0 alone reads and writes."""
+
+    def __init__(self, job: Job, data: Dataset, path: Path) -> None:
+        self.job = job
+        self.path = path
+        self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, path))
+        self.files = {name: path / name for name in ("weights.pt", "model.bin")}
 
     def store(self, name: str, write: Callable[[Path], None]) -> None:
-        """Write a file on rank 0. If the disk is full, the temporary folder is better than losing the run."""
+        """If the disk is full, the temporary folder is better than losing the run."""
 
         def attempt() -> Path:
             try:
-                write(path := self.folder / name)
+                write(path := self.path / name)
             except OSError as error:
                 write(path := Path(tempfile.mkdtemp(prefix="golf_"), name))
-                self.job.log.warn(f"could not write to {self.folder} ({error.strerror}); {name} is at {path}.")
+                self.job.log.warn(f"could not write to {self.path} ({error.strerror}); {name} is at {path}.")
             return path
 
-        self.paths[name] = self.job.world.on_leader(attempt)
+        self.files[name] = self.job.world.on_leader(attempt)
+
+    def store_bytes(self, name: str, content: bytes) -> None:
+        self.store(name, lambda path: write_atomically(path, content))
 
     def store_json(self, name: str, content: Json) -> None:
-        self.store(name, lambda path: write_atomically(path, json.dumps(content, indent=1).encode() + b"\n"))
+        self.store_bytes(name, json.dumps(content, indent=1).encode() + b"\n")
 
     def note(self, **facts: Any) -> None:
         self.notes |= facts
         self.store_json("run.json", self.notes)
 
-    def open_log(self) -> None:
-        job, script = self.job, self.folder / "train_gpt.py"
-        count = sum(weight.numel() for weight in self.scorer.parameters())
-
-        def start() -> None:
-            free, wanted = shutil.disk_usage(self.folder).free, 6 * count
-            need(free > wanted or "training" in self.notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
-            known = script.exists() and script.read_bytes() == self.code
-            job.log.attach(self.folder, "" if known else f"{self.code.decode(errors='replace')}\n{'=' * 100}\n")
-
-        job.world.on_leader(start)
-        job.log(f"log:{self.folder}.txt" + f" resumes:{self.notes['resumes']}" * (self.notes["resumes"] > 0))
-        job.log(f"environment:{json.dumps(self.machine)}")
-        job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
-        job.log(f"data:{json.dumps(self.data.describe())}")
-        job.log(f"model_params:{count}")
-        self.store("train_gpt.py", lambda path: write_atomically(path, self.code))
-        self.note(model_params=count)
+    def load(self, name: str) -> Weights:
+        return self.job.world.on_leader(lambda: read_model(self.files[name])["weights"])
 
     def recover(self, name: str, stage: str) -> Weights | None:
         """The weights in a finished stage's file, if they are whole."""
@@ -3810,211 +4652,245 @@ class Pipeline:
             self.job.log.warn(f"repeating the {stage}: {error}")
             return None
 
-    def load(self, name: str) -> Weights:
-        return self.job.world.on_leader(lambda: read_model(self.paths[name])["weights"])
 
-    def rehearse(self, export: bool) -> None:
-        """Do all that follows training, so that what would fail then fails before the paid minutes."""
-        with self.job.log.timed("rehearsal"):
-            generator = torch.Generator(self.job.world.device).manual_seed(0)
-            for weight in weights_of(self.scorer).values():
-                weight.normal_(0, 0.02, generator=generator)
-            if export:
-                self.microbatch_seconds = rehearse_export(self.job, self.scorer)
-            announce_evaluation(self.job, rehearse_evaluation(self.job, self.scorer, self.data.val))
+class Run:
+    """What the stages of a run share."""
 
-    def score(self, weights: Weights, mode: str) -> Score:
-        set_weights(weights_of(self.scorer), weights)
+    def __init__(self, job: Job, data: Dataset, folder: RunFolder, code: bytes, interrupts: Interrupts) -> None:
+        self.job = job
+        self.data = data
+        self.folder = folder
+        self.code = code
+        self.interrupts = interrupts
+        self.description = describe_model(job.cfg, data.tokenizer)
+        self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
+        self.scorer = build_model(job, data.tokenizer.bos_id).eval()
+        self.levels = export_levels(self.scorer)
+
+    @functools.cached_property
+    def loader(self) -> Loader:
+        return Loader(self.job.cfg, self.data)
+
+    @functools.cached_property
+    def initial(self) -> Weights:
+        return self.job.world.on_leader(lambda: initial_weights(self.job.cfg))
+
+    def fresh_model(self) -> GPT:
+        model = build_model(self.job, self.data.tokenizer.bos_id)
+        set_weights(weights_of(model), self.initial)
+        return model
+
+    def saved_part(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self.levels}
+
+    def evaluate(self, weights: Weights, mode: str) -> Score:
+        set_weights(saved_weights(self.scorer), weights)
         return evaluate(self.job, self.scorer, self.data, mode)
 
+    def validate(self, weights: Weights, step: int, seconds: float) -> float:
+        with self.job.log.timed("validation"):
+            score = self.evaluate(weights, "plain")
+            log_validation(self.job, step, seconds, score)
+        return score.bpb
+
     def find_grid(self, weights: Weights) -> float:
-        return fitting_grid(self.job, weights, self.description, self.budget)
+        return fitting_grid(self.job, self.saved_part(weights), self.levels, self.description, self.budget)
 
-    def time_grid_search(self) -> None:
-        """It will run on the clock, which must have room for it."""
-        cfg, world = self.job.cfg, self.job.world
-        if cfg._late_qat and cfg.max_wallclock_seconds:
-            start = world.now()
-            self.find_grid(weights_of(self.scorer))
-            self.grid_seconds = float(world.gather_numbers(world.now() - start).max())
 
-    def training_job(self) -> Job:
-        """The job with only as much of the clock reserved as the rehearsal showed calibration to need."""
-        job = self.job
-        if not (job.cfg._calibrates and job.cfg.max_wallclock_seconds):
-            return job
-        reserve = calibration_reserve_ms(job, self.microbatch_seconds)
-        job.log(f"calibration_reserve:{reserve}ms ceiling:{job.cfg.gptq_reserve_ms}ms")
-        return replace(job, cfg=replace(job.cfg, gptq_reserve_ms=reserve))
+def open_log(run: Run) -> None:
+    job, folder = run.job, run.folder
+    count = sum(weight.numel() for weight in saved_weights(run.scorer).values())
 
-    def start_trainer(self, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
-        """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
-        world = self.job.world
-        state = world.on_leader(checkpoints.load_newest)
-        self.loader.take(tuple(state["position"][2:]) if state else (0, 0), 1)  # A bad shard shows before the compile.
-        self.rehearse(export=True)
-        self.time_grid_search()
-        job = self.training_job()
-        trainer = Trainer(job, build_model(job, self.data.tokenizer.bos_id))
-        set_weights(weights_of(trainer.model), world.on_leader(lambda: initial_weights(job.cfg)))
-        with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
-            step_seconds = warm_up(trainer)
-        if state:
-            trainer.load_state_dict(state)
-            job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
-        if step_seconds:
-            return trainer, min(job.cfg.iterations, job.cfg._loop_seconds / step_seconds)
-        return trainer, None if job.cfg.max_wallclock_seconds else job.cfg.iterations
+    def start() -> None:
+        free = shutil.disk_usage(folder.path).free
+        wanted = 6 * count
+        need(free > wanted or "training" in folder.notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
+        script = folder.path / "train_gpt.py"
+        known = script.exists() and script.read_bytes() == run.code
+        job.log.attach(folder.path, "" if known else f"{run.code.decode(errors='replace')}\n{'=' * 100}\n")
 
-    def train(self) -> Weights | None:
-        """The averaged weights, saved as weights.pt; None if the run was paused."""
-        job, checkpoints = self.job, Checkpoints(self.job, self.folder)
-        trainer, expected_steps = self.start_trainer(checkpoints)
-        warn_of_repeats(job, self.data, expected_steps or 0)
+    job.world.on_leader(start)
+    resumes = folder.notes["resumes"]
+    job.log(f"log:{folder.path}.txt" + (f" resumes:{resumes}" if resumes else ""))
+    job.log(f"environment:{json.dumps(describe_machine(job.world, run.code))}")
+    job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
+    job.log(f"data:{json.dumps(run.data.describe())}")
+    job.log(f"model_params:{count}")
+    folder.store_bytes("train_gpt.py", run.code)
+    folder.note(model_params=count)
 
-        def validate() -> float:
-            with job.log.timed("validation"):
-                score = self.score(trainer.averages.result(), "plain")
-                log_validation(job, trainer.step, trainer.seconds, score)
-            return score.bpb
 
-        graphs, self.interrupts.unsaved = graphs_compiled(), True
-        loop = Loop(trainer, self.loader, checkpoints, self.interrupts)
-        reason = loop.run(validate, GridSearch(lambda: self.find_grid(trainer.averages.result()), self.grid_seconds))
-        checkpoints.finish()
-        loop.pace.report()
-        where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"
-        if reason == "paused":
-            job.log(f"paused: {where}; RESUME=1 RUN_ID={self.folder.name} goes on")
-            job.world.gather_numbers(0)  # Leaving before rank 0 has saved would make torchrun end it.
-            return None
-        if reason != "iterations":
-            job.log(f"stopping_early: {reason} {where}")
-        if expected_steps is None:
-            warn_of_repeats(job, self.data, trainer.step)
-        return self.keep_trained(loop, reason, int(job.world.gather_numbers(graphs_compiled() - graphs).max()))
+def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
+    """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
+    job = with_calibration_reserve(run.job, rehearsal.microbatch_seconds)
+    cfg, world = job.cfg, job.world
+    trainer = Trainer(job, run.fresh_model())
+    with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
+        step_seconds = warm_up(trainer)
+    if state := world.on_leader(checkpoints.load_newest):
+        restore(trainer, state)
+        job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
+    torch.manual_seed(int(digest([cfg.seed, world.rank, trainer.step])[:8], 16))  # For dropout and its like.
+    if step_seconds:
+        return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
+    return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
 
-    def keep_trained(self, loop: Loop, reason: str, recompiles: int) -> Weights:
-        trainer, lr_scale = loop.trainer, loop.plan.lr_scale
-        averaged = "+".join(trainer.averages.means) or "last"
-        self.job.log(f"trained: final_lr_scale:{lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
-        facts = {"steps": trainer.step, "loop_seconds": trainer.seconds, "stop_reason": reason}
-        facts |= {"final_lr_scale": lr_scale, "recompiles": recompiles}
-        grid = {"coarseness": trainer.qat_grid, "artifact_bytes": self.job.cfg.artifact_bytes}
-        return self.keep(host_copy(trainer.averages.result()), trainer.cursor, grid, facts)
 
-    def keep(self, weights: Weights, cursor: Cursor, qat_grid: Json | None, facts: Json) -> Weights:
-        """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
-        state = self.description | {"weights": weights, "qat_grid": qat_grid}
-        self.store("weights.pt", lambda path: save_state(path, "golf-weights", state))
-        self.note(training=facts, cursor=cursor, qat_grid=qat_grid)
-        self.interrupts.unsaved = False
-        if self.interrupts.requested:
-            self.interrupts.handle()
-        return weights
+def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
+    """The averaged weights, saved as weights.pt; None if the run was paused."""
+    job, log = run.job, run.job.log
+    checkpoints = Checkpoints(job, run.folder.path)
+    trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
+    warn_of_repeats(job, run.data, expected_steps or 0)
+    graphs = graphs_compiled()
+    run.interrupts.unsaved = True
+    loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
+    reason = loop.run(
+        lambda: run.validate(trainer.averages.result(), trainer.step, trainer.seconds),
+        GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds),
+    )
+    checkpoints.finish()
+    loop.monitor.pace.report()
+    where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"
+    if reason == "paused":
+        log(f"paused: {where}; RESUME=1 RUN_ID={run.folder.path.name} goes on")
+        job.world.gather_numbers(0)  # Leaving before rank 0 has saved would make torchrun end it.
+        return None
+    if reason != "iterations":
+        log(f"stopping_early: {reason} {where}")
+    if expected_steps is None:
+        warn_of_repeats(job, run.data, trainer.step)
+    recompiles = int(job.world.gather_numbers(graphs_compiled() - graphs).max())
+    averaged = "+".join(trainer.averages.means) or "last"
+    log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
+    weights = host_copy(run.saved_part(trainer.averages.result()))
+    grid = {"coarseness": trainer.qat_grid, "artifact_bytes": job.cfg.artifact_bytes}
+    keep(
+        run,
+        weights,
+        Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles),
+        trainer.cursor,
+        grid,
+    )
+    return weights
 
-    def qat_grid(self) -> float | None:
-        """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
-        cfg, grid = self.job.cfg, self.notes.get("qat_grid")
-        return (
-            grid["coarseness"]
-            if grid and cfg.export == "int6" and grid["artifact_bytes"] == cfg.artifact_bytes
-            else None
-        )
 
-    def export(self, weights: Weights) -> None:
-        """Calibrate on what is left of the clock, score the floats, and write model.bin."""
-        job, cfg, training = self.job, self.job.cfg, self.notes["training"]
-        curvature, seconds = Curvature(), 0.0
-        set_weights(weights_of(self.scorer), weights)
-        if cfg._calibrates:
-            left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - training["loop_seconds"])
-            allowed, cursor = left if cfg.max_wallclock_seconds else math.inf, tuple(self.notes["cursor"])
-            curvature, seconds = calibrate(job, self.scorer, self.loader, cursor, allowed, self.microbatch_seconds)
-        with job.log.timed("validation"):
-            floats = self.score(weights, "plain")
-            log_validation(job, training["steps"], training["loop_seconds"], floats)
-        with job.log.timed("export"):
-            artifact, packed = export_weights(job, weights, curvature, self.description, self.budget, self.qat_grid())
-        self.store("model.bin", lambda path: write_atomically(path, artifact))
-        tensors: list[Json] = [
-            {"name": name, "weights": w.numel(), "bytes": len(packed[name].blob), "damage": packed[name].damage}
-            for name, w in weights.items()
-        ]
-        for row in (row for row in tensors if is_matrix(row["name"])):
-            damage = "" if row["damage"] is None else f" damage:{row['damage']:.2e}"
-            bits = 8 * row["bytes"] / row["weights"]
-            job.log(f"tensor:{row['name']} bytes:{row['bytes']} bits_per_weight:{bits:.3f}{damage}", console=False)
-        self.note(export={"float_plain_bpb": floats.bpb, "calibration_seconds": seconds, "tensors": tensors})
+def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
+    """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
+    state = run.description | {"weights": weights, "qat_grid": qat_grid}
+    run.folder.store("weights.pt", lambda path: save_state(path, "golf-weights", state))
+    run.folder.note(training=trained._asdict(), cursor=cursor, qat_grid=qat_grid)
+    run.interrupts.unsaved = False
+    if run.interrupts.requested:
+        run.interrupts.handle()
 
-    def score_artifact(self, weights: Weights) -> tuple[Score, Score]:
-        """The plain score and the final one, which may be the same."""
-        cfg, log, graphs, scores = self.job.cfg, self.job.log, graphs_compiled(), []
-        for mode in reported_modes(cfg):
-            scores.append(self.score(weights, mode))
-            log_score(log, f"{cfg.export}_{LABELS[mode]}", scores[-1])
-        if graphs_compiled() > graphs:
-            log.warn("the evaluation's time includes a recompile.")
-        return scores[0], scores[-1]
 
-    def finish(self, weights: Weights) -> Json:
-        """Score the weights that were read back from model.bin, and write result.json."""
-        job, cfg, notes = self.job, self.job.cfg, self.notes
-        size = job.world.on_leader(lambda: self.paths["model.bin"].stat().st_size)
-        job.log(f"Code size: {len(self.code)} bytes")
-        job.log(f"Total submission size {cfg.export}: {len(self.code) + size} bytes")
-        plain, final = self.score_artifact(weights)
-        steps, loop_seconds = notes["training"]["steps"], notes["training"]["loop_seconds"]
-        seen, data = steps * cfg.train_batch_tokens, self.data.describe()
-        result = {
-            "format_version": RUN_VERSION, "run_id": self.folder.name, "val_bpb": final.bpb, "val_loss": final.loss,
-            "val_tokens": data["val_tokens"], "val_bytes": data["val_bytes"], "artifact_plain_bpb": plain.bpb,
-            "train_seconds": loop_seconds + notes["export"]["calibration_seconds"], "eval_seconds": final.seconds,
-            "tokens_seen": seen, "step_avg_ms": 1000 * loop_seconds / max(1, steps),
-            "tokens_per_second": seen / (loop_seconds or 1), "model_params": notes["model_params"],
-            "bytes_code": len(self.code), "bytes_model": size, "bytes_total": len(self.code) + size,
-            "resumes": notes["resumes"], **notes["training"], **notes["export"],
-        }  # fmt: skip
-        result["verdict"] = {
-            "size": result["bytes_total"] <= cfg.artifact_bytes,
-            "train_time": result["train_seconds"] <= (cfg.max_wallclock_seconds or math.inf),
+def adopt(run: Run, saved: Json) -> None:
+    """Take the START_FROM file as the product of the stages that it skips."""
+    source = Path(run.job.cfg.start_from)
+    if is_artifact(source):
+        run.folder.store_bytes("model.bin", source.read_bytes())
+        run.folder.note(training=Trained()._asdict(), export=Exported()._asdict())
+    elif "training" not in run.folder.notes:
+        keep(run, saved["weights"], Trained(), (0, 0), saved.get("qat_grid"))
+
+
+def trained_grid(run: Run) -> float | None:
+    """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
+    cfg = run.job.cfg
+    grid = run.folder.notes.get("qat_grid")
+    fits = grid and CODERS[cfg.export].has_grid and grid["artifact_bytes"] == cfg.artifact_bytes
+    return grid["coarseness"] if fits else None
+
+
+def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
+    """Calibrate on what is left of the clock, score the floats, and write model.bin."""
+    job = run.job
+    cfg = run.job.cfg
+    notes = run.folder.notes
+    trained = Trained(**notes["training"])
+    curvature = Curvature()
+    seconds = 0.0
+    set_weights(saved_weights(run.scorer), weights)
+    if cfg._calibrates:
+        left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - trained.loop_seconds)
+        allowed = left if cfg.max_wallclock_seconds else math.inf
+        cursor = tuple(notes["cursor"])
+        curvature, seconds = calibrate(job, run.scorer, run.loader, cursor, allowed, rehearsal.microbatch_seconds)
+    float_bpb = run.validate(weights, trained.steps, trained.loop_seconds)
+    with job.log.timed("export"):
+        exporter = Exporter(job, weights, run.levels, curvature, run.description)
+        artifact, packed = exporter.export(run.budget, trained_grid(run))
+    run.folder.store_bytes("model.bin", artifact)
+    tensors = []
+    for name, weight in weights.items():
+        size = len(packed[name].blob)
+        damage = packed[name].damage
+        tensors.append({"name": name, "weights": weight.numel(), "bytes": size, "damage": damage})
+        if run.levels[name]:
+            line = f"tensor:{name} bytes:{size} bits_per_weight:{8 * size / weight.numel():.3f}"
+            job.log(line if damage is None else f"{line} damage:{damage:.2e}", console=False)
+    run.folder.note(export=Exported(float_bpb, seconds, tensors)._asdict())
+
+
+def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
+    """Score the weights that were read back from model.bin, and write result.json."""
+    job = run.job
+    cfg = run.job.cfg
+    log = run.job.log
+    size = job.world.on_leader(lambda: run.folder.files["model.bin"].stat().st_size)
+    log(f"Code size: {len(run.code)} bytes")
+    log(f"Total submission size {cfg.export}: {len(run.code) + size} bytes")
+    graphs = graphs_compiled()
+    scores = []
+    for mode in reported_modes(cfg):
+        scores.append(run.evaluate(weights, mode))
+        log_score(log, f"{cfg.export}_{EVALUATORS[mode].label}", scores[-1])
+    if graphs_compiled() > graphs:
+        log.warn("the evaluation's time includes a recompile.")
+    if job.world.device.type == "cuda":
+        log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
+    result = summarise(run, scores[0], scores[-1], size) | {"probes": rehearsal.probes}
+    log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
+    report(log, result)
+    result |= {"environment": describe_machine(job.world, run.code), "data": run.data.describe(), "config": asdict(cfg)}
+    run.folder.store_json("result.json", result)
+    return result
+
+
+def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
+    cfg, notes = run.job.cfg, run.folder.notes
+    trained = Trained(**notes["training"])
+    exported = Exported(**notes["export"])
+    train_seconds = trained.loop_seconds + exported.calibration_seconds
+    total_bytes = len(run.code) + model_bytes
+    seen = trained.steps * cfg.train_batch_tokens
+    return {
+        "format_version": RUN_VERSION,
+        "run_id": run.folder.path.name,
+        "val_bpb": final.bpb,
+        "val_loss": final.loss,
+        "val_tokens": len(run.data.val) - 1,
+        "val_bytes": run.data.val_bytes,
+        "artifact_plain_bpb": plain.bpb,
+        "train_seconds": train_seconds,
+        "eval_seconds": final.seconds,
+        "tokens_seen": seen,
+        "step_avg_ms": 1000 * trained.loop_seconds / max(1, trained.steps),
+        "tokens_per_second": seen / (trained.loop_seconds or 1),
+        "model_params": notes["model_params"],
+        "bytes_code": len(run.code),
+        "bytes_model": model_bytes,
+        "bytes_total": total_bytes,
+        "resumes": notes["resumes"],
+        **trained._asdict(),
+        **exported._asdict(),
+        "verdict": {
+            "size": total_bytes <= cfg.artifact_bytes,
+            "train_time": train_seconds <= (cfg.max_wallclock_seconds or math.inf),
             "eval_time": final.seconds <= (cfg.max_eval_seconds or math.inf),
-        }
-        if job.world.device.type == "cuda":
-            job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
-        job.log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
-        report(job.log, result)
-        result |= {"environment": self.machine, "data": data, "config": asdict(cfg)}
-        self.store_json("result.json", result)
-        return result
-
-    def run(self, saved: Json | None) -> Json | None:
-        """Train, export, reload from disk and score, skipping what START_FROM or an earlier launch supplies."""
-        untrained = {
-            "steps": 0,
-            "loop_seconds": 0.0,
-            "stop_reason": "start_from",
-            "final_lr_scale": None,
-            "recompiles": 0,
-        }
-        source = Path(self.job.cfg.start_from)
-        if saved and is_artifact(source):
-            self.store("model.bin", lambda path: write_atomically(path, source.read_bytes()))
-            self.note(training=untrained, export={"float_plain_bpb": None, "calibration_seconds": 0.0, "tensors": []})
-        elif saved and "training" not in self.notes:
-            self.keep(saved["weights"], (0, 0), saved.get("qat_grid"), untrained)
-        if restored := self.recover("model.bin", "export"):
-            self.rehearse(export=False)
-            return self.finish(restored)
-        if weights := saved["weights"] if saved else self.recover("weights.pt", "training"):
-            self.rehearse(export=True)
-        elif not (weights := self.train()):
-            return None
-        self.export(weights)
-        return self.finish(self.load("model.bin"))
-
-
-LABELS = {"plain": "roundtrip", "sliding": "sliding_window", "stream": "stream", "sgd": "ttt_sgd", "lora": "ttt_lora"}
+        },
+    }
 
 
 def log_score(log: Log, label: str, score: Score) -> None:
@@ -4030,20 +4906,41 @@ def report(log: Log, result: Json) -> None:
     log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
 
 
-def run(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
+def complete(run: Run, saved: Json | None) -> Json | None:
+    """Train, export, reload and score, but for what START_FROM or an earlier launch supplies. None if paused."""
+    open_log(run)
+    if saved:
+        adopt(run, saved)
+    restored = run.folder.recover("model.bin", "export")
+    weights = restored or (saved["weights"] if saved else run.folder.recover("weights.pt", "training"))
+    if not (weights or run.folder.notes["resumes"]):
+        run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
+    with run.job.log.timed("rehearsal"):
+        rehearsal = rehearse(run, trains=not weights, exports=not restored)
+
+    weights = weights or train(run, rehearsal)
+    if not weights:
+        return None
+    if not restored:
+        export(run, weights, rehearsal)
+        restored = run.folder.load("model.bin")
+    return score(run, restored, rehearsal)
+
+
+def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     code = Path(__file__).read_bytes()
     configure_allocator()
     cfg, data, saved = prepare(env, log, code)
     keep_compile_cache(cfg)
     job = fit_machine(Job(cfg, World.join(env, cfg.dist_timeout_seconds), log))
-    folder = job.world.on_leader(lambda: claim_folder(cfg))
-    pipeline = Pipeline(replace(job, cfg=replace(job.cfg, run_id=folder.name)), data, folder, code, interrupts)
-    if result := job.world.on_leader(lambda: read_json(folder / "result.json")):
-        log(f"{folder} is finished")
+    path = job.world.on_leader(lambda: claim_folder(cfg))
+    job = replace(job, cfg=replace(job.cfg, run_id=path.name))
+    folder = RunFolder(job, data, path)
+    if result := job.world.on_leader(lambda: read_json(path / "result.json")):
+        log(f"{path} is finished")
         report(log, result)
     else:
-        pipeline.open_log()
-        result = pipeline.run(saved)
+        result = complete(Run(job, data, folder, code, interrupts), saved)
     if job.world.size > 1:
         dist.destroy_process_group()
     if not result:
@@ -4063,10 +4960,11 @@ def explain(error: Exception) -> str:
 
 def main(env: Mapping[str, str] = os.environ) -> int:
     """Run with these variables. Returns 0, or 2 on an error, 3 over the size or training limit, 75 if interrupted."""
-    log, interrupts = Log(silent=env.get("RANK", "0") != "0"), Interrupts()
+    log = Log(silent=env.get("RANK", "0") != "0")
+    interrupts = Interrupts()
     handlers = {number: signal.signal(number, interrupts.handle) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
-        return run(env, log, interrupts)
+        return launch(env, log, interrupts)
     except Exception as error:
         if not (message := explain(error)):
             raise
@@ -4085,4 +4983,9 @@ def main(env: Mapping[str, str] = os.environ) -> int:
 
 
 if __name__ == "__main__":
+    if {"-h", "--help"} & set(sys.argv):
+        print(usage())
+        sys.exit()
+    if sys.argv[1:]:
+        print(f"WARNING: the arguments {shlex.join(sys.argv[1:])} are ignored. Settings are variables; see --help.")
     sys.exit(main())

@@ -121,9 +121,9 @@ def check_data(job: gpt.Job) -> Iterator[Finding]:
 def check_steps(_: gpt.Job) -> Iterator[Finding]:
     """Time one microbatch of the busiest rank and the optimiser, and scale by FLOPs to that rank's whole step."""
     workload, ranks = Workload(recipe_job()), torch.cuda.device_count() or 1
-    cfg, trainer, flops = workload.job.cfg, workload.trainer, workload.flops
+    cfg, flops = workload.job.cfg, workload.flops
     plan = max((gpt.plan_microbatches(cfg, rank, ranks) for rank in range(ranks)), key=flops)
-    trainer.microbatches = plan[-1:]
+    workload.microbatches = plan[-1:]
     time_in_turn(workload.job.world, [workload.step], 2)
     parts, clock = workload.parts[-1], min(cfg._loop_seconds, 600)
     rate = (parts["forward"] + parts["backward"]) / flops(plan[-1:])

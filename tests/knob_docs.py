@@ -11,7 +11,9 @@ PAGE = Path(__file__).resolve().parent.parent / "docs/knobs.md"
 INTRODUCTION = """# Knobs
 
 Every knob is an environment variable. `RECIPE` picks a set of defaults and any other variable overrides it. A size,
-count or threshold of 0, or an empty list of layers, turns its feature off. A name close to a knob's gets a warning.
+count or threshold of 0, or an empty list of layers, turns its feature off. A run's first line names the recipe and
+every override. A warning names each knob that the other settings leave without effect, each name that is close to a knob's,
+and the variables of the leaderboard's scripts that this one does not read.
 
 | Scope | Meaning |
 |---|---|
@@ -24,6 +26,8 @@ The default is the `window` recipe's on a GPU. `tests/knob_docs.py` writes this 
 
 
 def shown(value):
+    if value is None:
+        return ""
     if isinstance(value, tuple):
         return ",".join(map(str, value)) or "none"
     return f"{value:g}" if isinstance(value, float) else str(int(value) if isinstance(value, bool) else value)
@@ -42,7 +46,10 @@ def page():
             ]
         elif declared := re.fullmatch(r"    (\w+): .*_knob\(.*\)  # (.*)", line):
             spec = specs.pop(declared[1])
-            others = ", ".join(f"{name} {shown(r[spec.name])}" for name, r in gpt.RECIPES.items() if spec.name in r)
+            values = {name: recipe.get(spec.name, spec.metadata["base"]) for name, recipe in gpt.RECIPES.items()}
+            if spec.name == "embed_wd":  # It follows ADAM_WD.
+                values = {name: gpt.Config.from_env({"RECIPE": name}).embed_wd for name in gpt.RECIPES}
+            others = ", ".join(f"{name} {shown(value)}" for name, value in values.items() if value != spec.default)
             choices = ", ".join(f"`{choice}`" for choice in spec.metadata["choices"])
             meaning = declared[2].replace("<", "&lt;") + (f" One of {choices}." if choices else "")
             lines.append(

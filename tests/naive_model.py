@@ -78,7 +78,8 @@ def naive_logits(cfg, w, tokens, looped):
         u = w[p + "keep"] * x + w[p + "inject"] * x0
         a = w[p + "attn_scale"] * attention(cfg, w, layer, c * torch.vmap(unit)(u), tokens, starts)
         hidden = c * torch.vmap(unit)(u + a if second is None else second) @ w[p + "mlp.up.weight"].T
-        m = w[p + "mlp_scale"] * (torch.maximum(hidden, cfg.negative_slope * hidden) ** 2 @ w[p + "mlp.down.weight"].T)
+        silu, leaky = hidden / (1 + torch.exp(-hidden)), torch.maximum(hidden, cfg.negative_slope * hidden)
+        m = w[p + "mlp_scale"] * ((silu if cfg.mlp_activation == "silu" else leaky) ** 2 @ w[p + "mlp.down.weight"].T)
         if second is None:
             x = u + a + m
         else:

@@ -17,14 +17,15 @@ def training(world, data_path, drop_share=False, **settings):
     cfg = tiny_config(DATA_PATH=data_path, **settings)
     job = gpt.Job(cfg, world, gpt.Log(silent=True))
     trainer, loader = gpt.Trainer(job, random_model(cfg)), gpt.Loader(cfg, gpt.Dataset(cfg, job.log))
-    if drop_share:
-        trainer.microbatches[-1] = trainer.microbatches[-1][:-1]
     gradient = None
     for step in range(3):
         blocks, trainer.cursor = loader.take(trainer.cursor, cfg.train_batch_tokens // loader.block)
-        trainer.backward(trainer.batches(blocks), plan := gpt.plan_step(cfg, step + 4, 0))
+        batches = trainer.batches(blocks, plan := gpt.plan_step(cfg, step + 4, 0))
+        if drop_share:
+            batches[-1].targets[-1] = -1
+        trainer.backward(batches, plan)
         if gradient is None:
-            world.sum(gradient := gpt.flat_gradient(list(trainer.model.parameters())))()
+            world.sum(gradient := gpt.flat_gradient(list(trainer.model.parameters())))
         trainer.update(plan)
     return {"gradient": gradient, "weights": torch.cat([w.flatten() for w in gpt.weights_of(trainer.model).values()])}
 

@@ -87,12 +87,29 @@ def local_job(cfg, log=None):
     return gpt.Job(cfg, gpt.World(torch.device("cpu")), log or gpt.Log(silent=True))
 
 
+def is_matrix(name):
+    """The roles of the stock model's weights, told from their names and so apart from what the script declares."""
+    return name.endswith(".weight")
+
+
+def is_block_matrix(name):
+    return name.startswith("blocks.") and is_matrix(name)
+
+
+def levels_by_name(weights):
+    return {name: 31 if is_block_matrix(name) else 127 if is_matrix(name) else 0 for name in weights}
+
+
+def losses_of(model, batch):
+    return gpt.token_losses(model, batch, gpt.Pass())
+
+
 def random_model(cfg, attend=gpt.attend_chunked):
     """Fully random weights: a fresh model's zero projections would pass any test of a mask."""
     model, generator = gpt.GPT(cfg, bos_id=1, attend=attend), torch.Generator().manual_seed(0)
     for name, weight in gpt.weights_of(model).items():
         noise = torch.randn(weight.shape, generator=generator)
-        weight.copy_(noise / weight.size(1) ** 0.5 if gpt.is_matrix(name) else weight + 0.3 * noise)
+        weight.copy_(noise / weight.size(1) ** 0.5 if is_matrix(name) else weight + 0.3 * noise)
     return model
 
 

@@ -27,15 +27,16 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def messages(cfg: gpt.Config, world: gpt.World) -> Iterator[tuple[str, torch.Tensor, Callable[[], gpt.Wait]]]:
     """Each collective of a step: its name, its whole tensor, and the call."""
-    shapes, dtype = gpt.weight_shapes(cfg), getattr(torch, cfg.compute_dtype)
-    replicated = sum(math.prod(shape) for name, shape in shapes.items() if not gpt.is_block_matrix(name))
+    dtype, roles = getattr(torch, cfg.compute_dtype), gpt.roles(cfg)
+    declared = gpt.declarations(gpt.outline(cfg), cfg).values()
+    replicated = sum(d.weight.numel() for d in declared if roles[d.role].optimizer != "muon")
     flat = torch.zeros(replicated, dtype=dtype, device=world.device)
-    yield "all_reduce", flat, functools.partial(world.sum, flat)
-    banks = collections.Counter(tuple(shape) for name, shape in shapes.items() if gpt.is_block_matrix(name))
-    for size in sorted({-(-count // world.size) * math.prod(shape) for shape, count in banks.items()}):
+    yield "all_reduce", flat, functools.partial(world.start_sum, flat)
+    stacks = collections.Counter((d.weight.shape, d.role) for d in declared if roles[d.role].optimizer == "muon")
+    for size in sorted({-(-count // world.size) * math.prod(shape) for (shape, _), count in stacks.items()}):
         part, whole = flat.new_zeros(size), flat.new_zeros(size * world.size)
-        yield "reduce_scatter", whole, functools.partial(world.scatter_sum, part, whole)
-        yield "all_gather", whole, functools.partial(world.gather, whole, part)
+        yield "reduce_scatter", whole, functools.partial(world.start_scatter_sum, part, whole)
+        yield "all_gather", whole, functools.partial(world.start_gather, whole, part)
 
 
 def complete(start: Callable[[], gpt.Wait]) -> None:

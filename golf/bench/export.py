@@ -52,26 +52,29 @@ class Judge:
         return torch.stack(parts).mean().item()
 
 
-def export_ours(method: str, weights: gpt.Weights, curvature: gpt.Curvature, budget: int) -> tuple[gpt.Weights, int]:
+def export_ours(
+    method: str, weights: gpt.Weights, levels: gpt.Levels, curvature: gpt.Curvature, budget: int
+) -> tuple[gpt.Weights, int]:
     """Through the real file, so that the bytes and the decoded weights are those that a run would have."""
     job = local_job({"EXPORT": method, "ARTIFACT_BYTES": str(budget)})
-    artifact, _ = gpt.export_weights(job, weights, dict(curvature), {}, budget)
+    artifact, _ = gpt.Exporter(job, weights, levels, dict(curvature), {}).export(budget)
     with tempfile.TemporaryDirectory() as folder:
         (path := Path(folder, "model.bin")).write_bytes(artifact)
         return gpt.read_artifact(path)["weights"], len(artifact)
 
 
 def compare(subject: Subject, rates: list[float]) -> Iterator[gpt.Json]:
-    judge, matrices = Judge(subject), {name: w for name, w in subject.weights.items() if gpt.is_matrix(name)}
+    judge, levels = Judge(subject), subject.levels
+    matrices = {name: weight for name, weight in subject.weights.items() if levels[name]}
     inputs = gpt.input_curvature(subject.layers, subject.calibration_logits())
     gradients = gpt.gradient_curvature(matrices, gpt.sampled_losses(subject.calibration_logits(), 0))
-    blocks = {name: sides for name, sides in inputs.items() if gpt.is_block_matrix(name)}
+    blocks = {name: sides for name, sides in inputs.items() if levels[name] == gpt.INT6_LEVELS}
     count = sum(weight.numel() for weight in judge.exact.values())
     for bits in rates:
-        exports = {"records": export_like_records(judge.exact, inputs, bits, clamp=True)}
-        exports["records, no clamp"] = export_like_records(judge.exact, inputs, bits, clamp=False)
+        exports = {"records": export_like_records(judge.exact, levels, inputs, bits, clamp=True)}
+        exports["records, no clamp"] = export_like_records(judge.exact, levels, inputs, bits, clamp=False)
         for method, curvature in (("int6", blocks), ("trellis", gradients)):
-            exports[method] = export_ours(method, judge.exact, curvature, exports["records"][1])
+            exports[method] = export_ours(method, judge.exact, levels, curvature, exports["records"][1])
         kl = {method: judge.divergence(weights) for method, (weights, _) in exports.items()}
         for method, (_, size) in exports.items():
             yield {

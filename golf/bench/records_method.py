@@ -15,9 +15,9 @@ from golf.errors import require
 THEIR_BITS = 3.5  # What their settings below come to, per weight.
 
 
-def _grid(name: str, bits: float) -> tuple[int, float]:
+def _grid(name: str, in_block: bool, bits: float) -> tuple[int, float]:
     """The largest level and the step in row deviations. Above their rate the levels grow, so as to clip no more."""
-    levels, sigmas = (63, 14.0) if not gpt.is_block_matrix(name) else (31, 11.5 if ".mlp." in name else 13.0)
+    levels, sigmas = (31, 11.5 if ".mlp." in name else 13.0) if in_block else (63, 14.0)
     growth = 2 ** max(0, math.ceil(bits - THEIR_BITS))
     return (levels + 1) * growth - 1, sigmas / levels * 2 ** (THEIR_BITS - bits)
 
@@ -27,17 +27,17 @@ def _byte_planes(values: np.ndarray) -> bytes:
 
 
 def export_like_records(
-    weights: gpt.Weights, curvature: gpt.Curvature, bits: float, clamp: bool
+    weights: gpt.Weights, kinds: gpt.Levels, curvature: gpt.Curvature, bits: float, clamp: bool
 ) -> tuple[gpt.Weights, int]:
     """The weights as they would be loaded, and the bytes that they take."""
     restored: dict[str, Tensor] = {}
     small, large = [], []
     for name, weight in weights.items():
-        if not gpt.is_matrix(name):
+        if kinds[name] == gpt.FLOAT16:
             restored[name] = weight.half().float()
             small.append(_byte_planes(weight.half().cpu().numpy()))
             continue
-        levels, spacing = _grid(name, bits)
+        levels, spacing = _grid(name, kinds[name] == gpt.INT6_LEVELS, bits)
         steps = (spacing * weight.std(1, keepdim=True)).clamp_min(1e-7).half()
         codes = gpt.RowCoder(weight, curvature.get(name), levels if clamp else 2**15 - 1).codes_on(steps.float())
         restored[name] = codes * steps.float()

@@ -33,7 +33,7 @@ def run(args: argparse.Namespace) -> int:
         stock = StockTrainer(job)
         rivals["stock"] = (lambda: stock.step(ours.unpacked_batches()), stock.model)
     seconds = time_in_turn(world, [step for step, _ in rivals.values()], args.repeats)
-    flops = ours.flops(ours.trainer.microbatches)
+    flops = ours.flops(ours.microbatches)
     timed, rows = ours.parts[1:], list[Json]()
     for (name, (step, model)), times in zip(rivals.items(), seconds):
         size = sum(weight.numel() for weight in model.parameters())

@@ -21,13 +21,14 @@ MICROBATCH = 1024
 class Subject:
     logits: Callable[[Tensor], Tensor]  # Final logits for tokens [B, T].
     weights: dict[str, Tensor]  # What is exported, by the names that the script gives its tensors.
+    levels: gpt.Levels  # Those of each one's role.
     layers: dict[str, nn.Module]  # The projections among them.
     calibration: Tensor  # Training tokens [microbatches, B, T].
     held_out: Tensor  # Validation tokens, likewise.
 
     def calibration_logits(self) -> Iterator[Tensor]:
         """A forward pass for each microbatch, in the type that training would use."""
-        native = gpt.derived_defaults({})["compute_dtype"] == "bfloat16"
+        native = gpt.native_dtype() == "bfloat16"
         for tokens in self.calibration:
             with torch.autocast(tokens.device.type, torch.bfloat16, enabled=native):
                 logits = self.logits(tokens)
@@ -65,6 +66,7 @@ def _own_model(args: argparse.Namespace, device: torch.device) -> Subject:
     return Subject(
         lambda tokens: gpt.softcap(model(tokens), cfg.logit_softcap),
         weights,
+        gpt.export_levels(model),
         dict(layers),
         _microbatches(data.training_tokens(data.train[0]), args.calibration_batches, cfg.train_seq_len).to(device),
         _microbatches(data.val, args.held_out_batches, cfg.train_seq_len).to(device),
@@ -99,6 +101,7 @@ def _distilgpt2(args: argparse.Namespace, device: torch.device) -> Subject:
     return Subject(
         lambda tokens: model(tokens, use_cache=False).logits,
         {name: layer.weight for name, layer in layers.items()},
+        dict.fromkeys(layers, gpt.INT6_LEVELS),
         layers,
         retokenize(data.training_tokens(data.train[0]), args.calibration_batches),
         retokenize(data.val, args.held_out_batches),
@@ -108,6 +111,8 @@ def _distilgpt2(args: argparse.Namespace, device: torch.device) -> Subject:
 def load_subject(args: argparse.Namespace, device: torch.device) -> Subject:
     subject = (_distilgpt2 if args.model == "distilgpt2" else _own_model)(args, device)
     if args.blocks_only:
-        subject.weights = {name: weight for name, weight in subject.weights.items() if gpt.is_block_matrix(name)}
+        subject.weights = {
+            name: weight for name, weight in subject.weights.items() if subject.levels[name] == gpt.INT6_LEVELS
+        }
         subject.layers = {name: layer for name, layer in subject.layers.items() if name in subject.weights}
     return subject

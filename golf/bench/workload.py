@@ -3,9 +3,12 @@
 import dataclasses
 import math
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import Any
+from unittest import mock
 
 import numpy as np
+import torch
 
 import train_gpt as gpt
 
@@ -33,6 +36,7 @@ class Workload:
         model = gpt.build_model(job, BOS_ID)
         gpt.set_weights(gpt.weights_of(model), gpt.initial_weights(cfg))
         self.trainer = gpt.Trainer(job, model)
+        self.microbatches = gpt.plan_microbatches(cfg, job.world.rank, job.world.size)
         self.plan = gpt.plan_step(cfg, 0, 0)._replace(looped=cfg.num_loops > 0)
         tokens = cfg.train_batch_tokens
         self.blocks = gpt.random_tokens(cfg, BOS_ID, tokens + 1, tokens // DOCUMENT_TOKENS)[None]
@@ -58,19 +62,35 @@ class Workload:
         self.trainer.model.zero_grad()
 
     def step(self) -> None:
-        """A whole step. Appends the seconds of its parts to `parts`, from marks that do not stall the device."""
-        cfg, world, start = self.job.cfg, self.job.world, time.perf_counter()
-        batches, forward = self.trainer.batches(self.blocks), []
-        data, began = time.perf_counter() - start, world.stamp()
-        for batch in batches:
-            before = world.stamp()
-            losses = gpt.compiled(gpt.token_losses, cfg.compile)(self.trainer.model, batch, self.plan.looped)
-            forward.append((before, world.stamp()))
-            (losses.sum() / cfg.train_batch_tokens).backward()
+        """A whole step, as a run takes it. Appends the seconds of its parts to `parts`, without stalling the device."""
+        world, start = self.job.world, time.perf_counter()
+        batches = [self.batch(at, self.job.cfg.mix_layout) for at in self.microbatches]
+        data = time.perf_counter() - start
+        starts, turns = list[Any](), list[Any]()  # Of each forward pass, and of each backward pass.
+        backward = torch.Tensor.backward
+
+        def marked_batches() -> Iterator[gpt.Batch]:
+            for batch in batches:
+                starts.append(world.stamp())
+                yield batch
+
+        def marked_backward(loss: torch.Tensor) -> None:
+            turns.append(world.stamp())
+            backward(loss)
+
+        began = world.stamp()
+        with mock.patch.object(torch.Tensor, "backward", marked_backward):
+            self.trainer.backward(marked_batches(), self.plan)
         computed = world.stamp()
         self.trainer.update(self.plan)
         updated = world.stamp()
         world.now()
-        ahead = sum(gpt.seconds_between(*pair) for pair in forward)
-        back, optimiser = gpt.seconds_between(began, computed) - ahead, gpt.seconds_between(computed, updated)
-        self.parts.append({"forward": ahead, "backward": back, "optimiser": optimiser, "data": data})
+        forward = sum(map(gpt.seconds_between, starts, turns))
+        self.parts.append(
+            {
+                "forward": forward,
+                "backward": gpt.seconds_between(began, computed) - forward,
+                "optimiser": gpt.seconds_between(computed, updated),
+                "data": data,
+            }
+        )

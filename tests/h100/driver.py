@@ -113,20 +113,23 @@ class Run:
             # The schedule has one measure of progress, whether the clock or the steps drive it.
             step = int((sample + 0.5) / CLOCK_SAMPLES * self.cfg.iterations)
             plan = self.gpt.plan_step(self.cfg, step, 0.0)
-            plans["looped" if plan.looped else "unlooped"].append(plan)
+            name = "looped" if plan.looped else "unlooped"
+            length = getattr(plan, "seq_len", self.cfg.train_seq_len)
+            plans[name if length == self.cfg.train_seq_len else f"{name} at {length}"].append(plan)
         return {name: (len(found) / CLOCK_SAMPLES, found[0]) for name, found in plans.items()}
 
     def steps(self):
         """A Step for each phase and each kind of rank."""
         model = self.build_model(training=True)
+        first_plan = self.gpt.plan_step(self.cfg, 0, 0.0)
         kinds = collections.defaultdict(list)
         for rank, job in enumerate(self.jobs):
-            kinds[work_in(typical_batches(self.gpt.Trainer(job, model)))].append(rank)
+            kinds[work_in(self.typical_batches(self.gpt.Trainer(job, model), first_plan))].append(rank)
         for ranks in kinds.values():
             trainer = self.gpt.Trainer(self.jobs[ranks[0]], model)
-            batches = typical_batches(trainer)
-            shapes = [list(batch.inputs.shape) for batch in batches]
             for phase, (share, plan) in self.phases().items():
+                batches = self.typical_batches(trainer, plan)
+                shapes = [list(batch.inputs.shape) for batch in batches]
                 take_step(trainer, batches, plan)  # The first one compiles, and allocates the optimiser's state.
                 yield Step(phase, share, ranks, shapes, *take_step(trainer, batches, plan))
 
@@ -137,13 +140,17 @@ class Run:
         for mode, knobs in EVALUATIONS.items():
             in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **knobs))
             with DEVICE.recording() as launches:
-                self.gpt.target_losses(in_mode, model, self.gpt.rehearsal_tokens(in_mode, model, mode), mode)
+                self.gpt.target_losses(
+                    in_mode, model, self.gpt.EVALUATORS[mode](in_mode, model).rehearsal_tokens(), mode
+                )
             yield mode, launches
 
-
-def typical_batches(trainer):
-    tokens = documents.step_tokens(trainer.job.cfg.train_batch_tokens, trainer.microbatches)
-    return trainer.batches(tokens[None])
+    def typical_batches(self, trainer, plan):
+        cfg, world = trainer.job.cfg, trainer.job.world
+        microbatches = self.gpt.plan_microbatches(cfg, world.rank, world.size)
+        blocks = documents.step_tokens(cfg.train_batch_tokens, microbatches)[None]
+        takes_plan = "plan" in inspect.signature(trainer.batches).parameters  # Older scripts' does not.
+        return trainer.batches(blocks, plan) if takes_plan else trainer.batches(blocks)
 
 
 def work_in(batches):

@@ -5,7 +5,7 @@ import subprocess
 
 import pytest
 import torch
-from support import launcher, local_job, process_env, tiny_config, tiny_env, train
+from support import is_block_matrix, launcher, local_job, process_env, tiny_config, tiny_env, train
 
 import train_gpt as gpt
 from golf import cli, doctor
@@ -37,7 +37,7 @@ def test_step_times_both_stacks_and_writes_a_trace(golf, tmp_path):
 def test_the_stock_stack_has_our_matrices_and_our_window():
     cfg = tiny_config(NUM_LAYERS=1, VE_ENABLED=0, WINDOW_ATTN_LAYERS=0)
     model = StockTrainer(local_job(cfg)).model
-    ours = sum(a * b for a, b in (s for name, s in gpt.weight_shapes(cfg).items() if gpt.is_block_matrix(name)))
+    ours = sum(a * b for a, b in (s for name, s in gpt.weight_shapes(cfg).items() if is_block_matrix(name)))
     assert sum(weight.numel() for weight in model.model.layers.parameters() if weight.ndim == 2) == ours
     tokens = torch.arange(20)[None]
     moved = (model(tokens).logits - model(tokens.where(tokens != 3, 99)).logits).abs().amax(-1)[0] > 0
@@ -97,7 +97,9 @@ def test_export_compares_at_equal_bytes_and_trellis_wins(golf, dataset, tmp_path
 def test_the_peer_takes_its_published_rate_and_its_clamp_matters_only_to_outliers():
     weight = torch.randn(64, 2048, generator=torch.Generator().manual_seed(0))
     weight[0, 0], name = 40, "blocks.0.mlp.up.weight"
-    (clamped, size), (free, _) = (export_like_records({name: weight}, {}, 3.5, clamp) for clamp in (True, False))
+    (clamped, size), (free, _) = (
+        export_like_records({name: weight}, {name: 31}, {}, 3.5, clamp) for clamp in (True, False)
+    )
     assert 8 * size / weight.numel() == pytest.approx(3.5, abs=0.08)
     assert (clamped[name] != free[name]).sum() == 1 and free[name][0, 0] == pytest.approx(40, abs=0.3)
 

@@ -116,7 +116,7 @@ def test_the_number_of_documents_needs_no_new_graph(kernels, traced):
     for documents in (3, 100, 200):
         tokens = gpt.random_tokens(cfg, 1, 513, documents)[None]
         with torch.no_grad(), torch.compiler.set_stance("default" if documents == 3 else "fail_on_recompile"):
-            assert losses(model, gpt.make_batch(*gpt.cut_sequences(tokens, 64), 1, CPU)).isfinite().all()
+            assert losses(model, gpt.make_batch(*gpt.cut_sequences(tokens, 64), 1, CPU), gpt.Pass()).isfinite().all()
 
 
 @pytest.mark.parametrize("name", ["fa3", "fa2"])

@@ -17,14 +17,14 @@ def model_time(monkeypatch):
     """Put the run on a clock that moves only in a forward pass, by the seconds that a function of its tokens gives."""
 
     def install(seconds_of):
-        now, forward = [0.0], gpt.GPT.forward
+        now, forward = [0.0], gpt.GPT.hidden
 
         def timed(model, tokens, *args, **options):
             now[0] += seconds_of(tokens)
             return forward(model, tokens, *args, **options)
 
         monkeypatch.setattr(gpt.time, "perf_counter", lambda: now[0])
-        monkeypatch.setattr(gpt.GPT, "forward", timed)
+        monkeypatch.setattr(gpt.GPT, "hidden", timed)
 
     return install
 
@@ -44,9 +44,9 @@ def test_reading_the_clock_late_changes_no_step_and_loses_no_figure(dataset, tmp
     settings = {"ITERATIONS": 20, "VAL_LOSS_EVERY": 7, "EVAL_MODE": "plain", "RESUME": 1}
     train(dataset, tmp_path / "exact", **settings)
     monkeypatch.setattr(gpt.World, "lead", 1)
-    behind, agree = [], gpt.Loop._agree
+    behind, agree = [], gpt.Monitor._agree
     monkeypatch.setattr(
-        gpt.Loop,
+        gpt.Monitor,
         "_agree",
         lambda loop, step, ranks: behind.append(loop.trainer.step - step.number) or agree(loop, step, ranks),
     )

@@ -78,5 +78,5 @@ def test_a_saved_shape_wins_and_its_other_settings_yield():
 
 def test_near_misses_are_named_and_the_usual_environment_is_not():
     usual = "PATH HOME RANK LOCAL_RANK WORLD_SIZE MASTER_ADDR NNODES PACK TRAIN_SHARDS OMP_NUM_THREADS PYTHON NUM_GPUS"
-    warnings = list(gpt.misspelt_knobs(dict.fromkeys([*usual.split(), "WARMDOWN_ITER", "matrix_lr"], "1")))
+    warnings = list(gpt.unread_variables(dict.fromkeys([*usual.split(), "WARMDOWN_ITER", "matrix_lr"], "1"), "window"))
     assert [warning.split()[-1] for warning in warnings] == ["WARMDOWN_ITERS?", "MATRIX_LR?"]

@@ -70,7 +70,7 @@ def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recip
         trainer = gpt.Trainer(
             gpt.Job(cfg, world, gpt.Log(silent=True)), gpt.GPT(cfg, 1, attend, gpt.Operations(**gpt.KERNELS))
         )
-        (at,) = trainer.microbatches
+        (at,) = gpt.plan_microbatches(cfg, 7, 8)
         tokens, bounds = torch.zeros(at.shape, dtype=torch.int64), torch.zeros(192, dtype=torch.int32)
         plan = gpt.plan_step(cfg, 8000, 590)
         trainer.backward([gpt.Batch(tokens, tokens, bounds)], plan)
@@ -101,8 +101,8 @@ def test_the_loop_adds_one_collective_and_two_reads_for_the_clock(dataset, group
     monkeypatch.setattr(torch.Tensor, "tolist", lambda tensor: reads.append("tolist") or tolist(tensor))
     calls.clear()
     with CountReads():
-        loop._step(loop.plan)
-        loop._settle()
+        loop.step(loop.plan)
+        loop.monitor.catch_up(wholly=True)
     assert len(calls) == 11 and reads == ["tolist", "tolist"]
 
 
@@ -116,9 +116,10 @@ def test_no_collective_or_operator_gets_a_tensor_off_the_device(dataset, group_o
     job = gpt.Job(cfg, world, gpt.Log(silent=True))
     trainer, scorer = gpt.Trainer(job, gpt.build_model(job, 1)), gpt.build_model(job, 1)
     gpt.warm_up(trainer)
-    trainer.state_dict()
+    gpt.checkpoint_state(trainer)
     gpt.calibrate(job, scorer, gpt.Loader(cfg, gpt.Dataset(cfg, job.log)), (0, 0), np.inf, 0)
-    gpt.rehearse_evaluation(job, scorer, gpt.random_tokens(cfg, 1, 600, 3))
+    for mode in gpt.reported_modes(cfg):
+        gpt.project_evaluation(job, scorer, gpt.random_tokens(cfg, 1, 600, 3), mode)
     assert {name for name, _ in calls} == {"all_reduce", "reduce_scatter", "all_gather"}
     with pytest.raises(AssertionError):
         world.sum(torch.zeros(1))
@@ -142,15 +143,15 @@ def test_a_step_and_its_report_never_wait_for_the_whole_queue(dataset, tmp_path)
     trainer, loader = gpt.Trainer(job, gpt.build_model(job, 1)), gpt.Loader(cfg, gpt.Dataset(cfg, job.log))
     gpt.set_weights(gpt.weights_of(trainer.model), gpt.initial_weights(cfg))
     loop = gpt.Loop(trainer, loader, gpt.Checkpoints(job, tmp_path), gpt.Interrupts())
-    loop._step(loop.plan)
+    loop.step(loop.plan)
     torch.cuda.set_sync_debug_mode("error")
     try:
         for _ in range(4):
-            loop._step(loop.plan)
-            loop._settle(1)
+            loop.step(loop.plan)
+            loop.monitor._settle(1)
     finally:
         torch.cuda.set_sync_debug_mode("default")
-    assert trainer.step == 5 and len(loop.pace.steps) == 3
+    assert trainer.step == 5 and len(loop.monitor.pace.steps) == 3
 
 
 @pytest.mark.gpu
@@ -165,9 +166,9 @@ def test_nccl_takes_every_collective_of_a_run():
     try:
         world, values = gpt.World(device, 0, Several(1)), torch.arange(6.0, device=device).bfloat16()
         part, whole = torch.zeros_like(values), torch.zeros_like(values)
-        world.sum(values)()
-        world.scatter_sum(part, values)()
-        world.gather(whole, part)()
+        world.sum(values)
+        world.start_scatter_sum(part, values)()
+        world.gather(whole, part)
         assert whole.tolist() == list(range(6)) and world.gather_later(1.5, 2)().tolist() == [[1.5, 2]]
         assert world.gather_objects("x") == ["x"] and world.on_leader(lambda: 7) == 7
     finally:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from support import local_job, random_model, tiny_config
+from support import levels_by_name, local_job, random_model, tiny_config
 
 import train_gpt as gpt
 
@@ -18,7 +18,7 @@ GOLDEN = Path(__file__).parent / "golden"
 
 def export(weights, method, budget=10**9, curvature=None, log=None):
     job = local_job(tiny_config(EXPORT=method, ARTIFACT_BYTES=budget), log)
-    return gpt.export_weights(job, weights, dict(curvature or {}), {}, budget)
+    return gpt.Exporter(job, weights, levels_by_name(weights), dict(curvature or {}), {}).export(budget)
 
 
 def reload(artifact, tmp_path):
@@ -169,7 +169,7 @@ def test_the_artifact_lands_just_under_any_cap(calibrated, method, bits):
 @pytest.mark.parametrize("method", METHODS)
 def test_the_size_promised_before_training_is_met_and_less_is_an_error(calibrated, method):
     weights, curvature = calibrated
-    least = gpt.smallest_artifact({name: list(weight.shape) for name, weight in weights.items()})
+    least = gpt.smallest_artifact(gpt.outline(tiny_config(MODEL_DIM=96, NUM_LAYERS=2, VE_LAYERS=1)))
     assert len(export(weights, method, least, curvature[method])[0]) <= least
     with pytest.raises(gpt.UserError, match="ARTIFACT_BYTES"):
         export({NAME: weights[NAME]}, method, 500)

@@ -51,8 +51,8 @@ def test_a_run_killed_at_a_random_moment_ends_with_the_same_bytes(dataset, undis
     moment = [
         ("Trainer.update", rng.randint(2, 13), rng.uniform(0, 0.02)),  # In training.
         ("os.fsync", rng.randint(4, 8), 0),  # In saving: a file is written and not yet renamed.
-        (rng.choice(["calibrate", "Pipeline.keep"]), 1, rng.uniform(0, 0.03)),  # In export.
-        ("Pipeline.load", 1, rng.uniform(0, 0.02)),  # In evaluation.
+        (rng.choice(["calibrate", "keep"]), 1, rng.uniform(0, 0.03)),  # In export.
+        ("RunFolder.load", 1, rng.uniform(0, 0.02)),  # In evaluation.
     ][seed % 4]
     assert ended(start(dataset, tmp_path, *moment[:2], "SIGKILL", 0, moment[2]))[0] == -signal.SIGKILL
     assert_ends_the_same(dataset, tmp_path, undisturbed)
@@ -61,7 +61,7 @@ def test_a_run_killed_at_a_random_moment_ends_with_the_same_bytes(dataset, undis
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
 def test_a_signal_saves_at_the_next_step(dataset, undisturbed, tmp_path, name):
-    status, output = ended(start(dataset, tmp_path, "Trainer.backward", 6, name, CHECKPOINT_EVERY_SECONDS=0))
+    status, output = ended(start(dataset, tmp_path, "Loop.step", 5, name, CHECKPOINT_EVERY_SECONDS=0))
     assert status == 75 and "Traceback" not in output
     assert [path.name for path in tmp_path.glob("run/checkpoint*")] == ["checkpoint_00000005.pt"]
     saved_seconds = gpt.load_state(tmp_path / "run/checkpoint_00000005.pt", "golf-checkpoint")["position"][1]
@@ -182,7 +182,7 @@ def test_a_stopped_rank_ends_the_job_at_the_timeout(dataset, tmp_path):
 
 
 def test_sigterm_to_torchrun_saves_on_every_rank(dataset, tmp_path):
-    job = start(dataset, tmp_path, "run", 1, "SIGCONT", processes=2, CHECKPOINT_EVERY_SECONDS=0, ITERATIONS=10**6)
+    job = start(dataset, tmp_path, "launch", 1, "SIGCONT", processes=2, CHECKPOINT_EVERY_SECONDS=0, ITERATIONS=10**6)
     next(line for line in job.stdout if line.startswith("step:2/"))
     job.terminate()
     assert "paused: " in ended(job)[1] and len(list(tmp_path.glob("run/checkpoint_*.pt"))) == 1

@@ -19,7 +19,7 @@ CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 SIZES = [
     {},
     {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3},  # Heads of 12, and an MLP of 144.
-    {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "NEGATIVE_SLOPE": 0},
+    {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "MLP_ACTIVATION": "silu"},
 ]
 ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
 
@@ -38,7 +38,7 @@ def model_gradient(cfg, device, ops, backend=None):
     model = random_model(cfg).to(device)
     model.ops, tokens = ops, torch.arange(48, device=device).view(2, 24)
     losses = torch.compile(gpt.token_losses, backend=backend, fullgraph=True) if backend else gpt.token_losses
-    losses(model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 7))).sum().backward()
+    losses(model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 7)), gpt.Pass()).sum().backward()
     return gpt.flat_gradient(list(model.parameters()))
 
 
@@ -54,7 +54,7 @@ def adapter_gradient(ops):
     weights = [weight for weight in adapted.parameters() if weight.requires_grad]
     for weight in weights:
         weight.detach().normal_(0, 0.03, generator=generator)
-    gpt.token_losses(adapted, gpt.Batch(tokens, tokens, None)).sum().backward()
+    gpt.token_losses(adapted, gpt.Batch(tokens, tokens, None), gpt.Pass()).sum().backward()
     return gpt.flat_gradient(weights)
 
 
@@ -111,12 +111,13 @@ def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(kernel, b
 
 
 @pytest.mark.parametrize("backward", [False, True])
-def test_the_mlp_kernel_assembles_for_hopper_with_its_own_instructions(backward, build_folder):
+@pytest.mark.parametrize("silu", [False, True])
+def test_the_mlp_kernel_assembles_for_hopper_with_its_own_instructions(backward, silu, build_folder):
     m, n, k = gpt.MLP_TILE.values()
     tiles = {"a": (m, k), "b": (n, k), "pre": (m, n), "out": (m, n)}
     types = {name: f"tensordesc<bf16[{rows},{columns}]>" for name, (rows, columns) in tiles.items()}
     types |= {"columns": "i32", "slope": "fp32"}
-    constants = gpt.MLP_TILE | {"DEPTH": 512, "BACKWARD": backward}
+    constants = gpt.MLP_TILE | {"DEPTH": 512, "SILU": silu, "BACKWARD": backward}
     compiled, registers = assemble(gpt.mlp_kernel(), types, constants, dict(gpt.MLP_LAUNCH), build_folder)
     assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
     # Two programs must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
@@ -184,7 +185,7 @@ def test_the_faster_form_wins_and_is_timed_once_for_each_shape(trial, capsys):
 )
 def test_an_edited_plain_form_retires_its_kernel_even_after_that_has_won(trial, monkeypatch, capsys, activation):
     assert "mlp" in trial()[0]
-    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, slope, scale: down(activation(up(x), up).square(), scale))
+    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, _, slope, scale: down(activation(up(x), up).square(), scale))
     monkeypatch.setattr(gpt, "PLAIN", edited)
     assert "mlp" not in trial()[0]
     assert re.search(r"WARNING: passing over the mlp kernel.*% off the plain form", capsys.readouterr().out)

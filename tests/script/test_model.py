@@ -2,7 +2,7 @@ import pytest
 import torch
 import torch.nn.functional as F
 from naive_model import naive_logits
-from support import FRONTIER, VOCAB, local_job, random_model, tiny_config
+from support import FRONTIER, VOCAB, is_block_matrix, is_matrix, local_job, losses_of, random_model, tiny_config
 
 import train_gpt as gpt
 
@@ -10,7 +10,7 @@ EVERYTHING = FRONTIER | {"VE_ENABLED": 1, "SMEAR_ENABLED": 1}
 VARIANTS = {
     "window": {},
     "frontier": FRONTIER,
-    "everything": EVERYTHING,
+    "everything": EVERYTHING | {"MLP_ACTIVATION": "silu"},
     "baseline": {"RECIPE": "baseline", "ROPE_DIMS": 0, "TIE_EMBEDDINGS": 0},
 }
 
@@ -52,7 +52,7 @@ def test_packed_rows_give_the_gradient_of_one_sequence_a_row(settings, ranks):
         model, blocks = random_model(cfg), gpt.random_tokens(cfg, 1, 16 * 65, 20).reshape(16, 65)
         for rank in range(ranks):
             trainer = gpt.Trainer(gpt.Job(cfg, gpt.World(torch.device("cpu"), rank, ranks), gpt.Log()), model)
-            trainer.backward(trainer.batches(blocks), gpt.plan_step(cfg, 0, 0))
+            trainer.backward(trainer.batches(blocks, plan := gpt.plan_step(cfg, 0, 0)), plan)
         assert gpt.packs_sequences(cfg) == (layout == "balanced")
         return gpt.flat_gradient(list(model.parameters()))
 
@@ -86,7 +86,7 @@ def test_each_switch_changes_the_loss_of_the_same_weights(switch):
             common = tuple(slice(min(a, b)) for a, b in zip(source.shape, weight.shape))
             weight[common] = source[common]
     batch = gpt.Batch(some_tokens(), some_tokens().roll(-1, 1), None)
-    assert (gpt.token_losses(base, batch) - gpt.token_losses(other, batch)).abs().max() > 1e-3
+    assert (losses_of(base, batch) - losses_of(other, batch)).abs().max() > 1e-3
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
@@ -96,7 +96,7 @@ def test_tracing_keeps_every_gradient(traced, dtype):
     for compile_ in (False, True):
         model = random_model(cfg)
         gpt.compiled(gpt.token_losses, compile_)(
-            model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 1))
+            model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 1)), gpt.Pass()
         ).sum().backward()
         gradients.append(gpt.flat_gradient(list(model.parameters())))
     assert (gradients[0] - gradients[1]).norm() < {"float32": 1e-5, "bfloat16": 0.02}[dtype] * gradients[0].norm()
@@ -124,7 +124,7 @@ def test_the_loss_and_its_gradient_match_torch(cap):
 def saved_for_backward(model, batch):
     saved = []
     with torch.autograd.graph.saved_tensors_hooks(lambda tensor: saved.append(tensor) or tensor, lambda tensor: tensor):
-        gpt.token_losses(model, batch).sum().backward()
+        losses_of(model, batch).sum().backward()
     return saved
 
 
@@ -146,7 +146,7 @@ def test_recompute_keeps_less_and_gives_the_same_gradient():
 def test_qat_switches_on_with_no_new_graph_and_trains_on_the_export_grid(traced, compile_, grid):
     cfg = tiny_config(COMPILE=compile_, NUM_LAYERS=1, VE_ENABLED=0, WINDOW_ATTN_SIZE=0, NUM_GPUS_LONG=0)
     trainer, plan = gpt.Trainer(local_job(cfg), random_model(cfg)), gpt.plan_step(cfg, 0, 0)
-    batches = trainer.batches(gpt.random_tokens(cfg, 1, 513, 2)[None])
+    batches = trainer.batches(gpt.random_tokens(cfg, 1, 513, 2)[None], plan)
     exact = trainer.backward(batches, plan)
     trainer.model.zero_grad()
     trainer.qat_grid = grid
@@ -154,7 +154,7 @@ def test_qat_switches_on_with_no_new_graph_and_trains_on_the_export_grid(traced,
         rounded = trainer.backward(batches, plan._replace(qat=True))
     exported = gpt.Trainer(local_job(tiny_config(NUM_GPUS_LONG=0)), random_model(cfg))
     for name, weight in gpt.weights_of(exported.model).items():
-        if gpt.is_block_matrix(name):
+        if is_block_matrix(name):
             weight.copy_(
                 torch.from_numpy(gpt.decode_rows(gpt.RowCoder(weight, None, 31).encode(grid, 0).blob, weight.shape))
             )
@@ -166,5 +166,5 @@ def test_initial_weights():
     weights = gpt.initial_weights(tiny_config())
     torch.testing.assert_close(weights["blocks.1.attn.k.weight"] @ weights["blocks.1.attn.k.weight"].T, torch.eye(16))
     assert weights["embed.table.weight"].std() == pytest.approx(0.005, rel=0.05)
-    zero = {name.split(".", 2)[-1] for name, weight in weights.items() if gpt.is_matrix(name) and not weight.any()}
+    zero = {name.split(".", 2)[-1] for name, weight in weights.items() if is_matrix(name) and not weight.any()}
     assert zero == {"attn.out.weight", "mlp.down.weight", "table.weight"}

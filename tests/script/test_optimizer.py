@@ -2,7 +2,7 @@ import copy
 
 import pytest
 import torch
-from support import FRONTIER, local_job, random_model, tiny_config
+from support import FRONTIER, is_block_matrix, local_job, random_model, tiny_config
 
 import train_gpt as gpt
 
@@ -11,7 +11,7 @@ import train_gpt as gpt
 def test_every_parameter_has_exactly_one_optimiser(settings):
     model = random_model(tiny_config(**settings))
     optimizer = gpt.Optimizer(model, local_job(model.cfg))
-    muon = [weight for bank in optimizer.banks for weight in bank.weights]
+    muon = [weight for stack in optimizer.muons for weight in stack.weights]
     adam = [weight for group in optimizer.adam.param_groups for weight in group["params"]]
     assert sorted(map(id, muon + adam)) == sorted(map(id, model.parameters()))
     assert len(muon) == 6 * model.cfg.num_layers
@@ -41,7 +41,7 @@ def test_steps_match_torchs_own_muon_and_adamw():
             reference.step()
     for name, got in gpt.weights_of(ours).items():
         wanted = gpt.weights_of(theirs)[name]
-        allowed = 0.05 if gpt.is_block_matrix(name) else 1e-4  # torch's Muon iterates in bfloat16.
+        allowed = 0.05 if is_block_matrix(name) else 1e-4  # torch's Muon iterates in bfloat16.
         assert (got - wanted).norm() < allowed * (wanted - start[name]).norm(), name
 
 

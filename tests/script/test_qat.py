@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import SCRIPT, local_job, random_model, tiny_config, tiny_env, train
+from support import SCRIPT, is_block_matrix, local_job, random_model, tiny_config, tiny_env, train
 
 import train_gpt as gpt
 
@@ -13,7 +13,7 @@ def levels_of(folder):
     """By block matrix: a row's largest weight over the spacing of its exported values, from the files alone."""
     floats, exported = (gpt.read_model(folder / name)["weights"] for name in ("weights.pt", "model.bin"))
     levels = {}
-    for name in filter(gpt.is_block_matrix, floats):
+    for name in filter(is_block_matrix, floats):
         gaps = exported[name].sort(1).values.diff(dim=1)
         spacing = gaps.where(gaps > 0, torch.inf).amin(1)
         levels[name] = (floats[name].abs().amax(1) / spacing).median().item()
@@ -55,7 +55,8 @@ def test_the_grid_outlives_a_pause_and_a_new_export_under_the_same_cap(dataset, 
 
 def test_a_model_that_has_outgrown_its_grid_still_fits_and_says_so(capsys):
     job = local_job(tiny_config(), gpt.Log())
-    artifact, _ = gpt.export_weights(job, gpt.weights_of(random_model(job.cfg)), {}, {}, 25000, grid=0.0)
+    model = random_model(job.cfg)
+    artifact, _ = gpt.Exporter(job, gpt.weights_of(model), gpt.export_levels(model), {}, {}).export(25000, grid=0.0)
     assert 24900 < len(artifact) <= 25000 and "no longer fits on the grid" in capsys.readouterr().out
 
 

@@ -17,7 +17,7 @@ def report(*_, **__):
     print(json.dumps({"cache": cache_dir(), "mixed": mixed, "allocator": os.environ.get("PYTORCH_CUDA_ALLOC_CONF")}))
     sys.exit()
 
-gpt.Pipeline.rehearse = report
+gpt.rehearse = report
 gpt.torch.__version__ = type(gpt.torch.__version__)("2.11.0")
 gpt.main()
 """

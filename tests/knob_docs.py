@@ -12,8 +12,8 @@ INTRODUCTION = """# Knobs
 
 Every knob is an environment variable. `RECIPE` picks a set of defaults and any other variable overrides it. A size,
 count or threshold of 0, or an empty list of layers, turns its feature off. A run's first line names the recipe and
-every override. A warning names each knob that the other settings leave without effect, each name that is close to a knob's,
-and the variables of the leaderboard's scripts that this one does not read.
+every override. Warnings name each knob that the other settings leave without effect, each name that is close to a
+knob's, and the variables of the leaderboard's scripts that this one does not read.
 
 | Scope | Meaning |
 |---|---|

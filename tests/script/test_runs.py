@@ -17,6 +17,7 @@ from support import FRONTIER, SCRIPT, process_env, read_result, run_script, tiny
 import train_gpt as gpt
 
 QUICK = {"ITERATIONS": 10, "WARMUP_STEPS": 0, "EVAL_MODE": "plain", "GPTQ_CALIBRATION_BATCHES": 1}
+ROUNDING = 1e-5  # Nats. Summing in another order moves a tiny run's loss by less.
 
 
 @pytest.fixture(scope="module")
@@ -89,9 +90,12 @@ def plain_loss(dataset, tmp_path_factory):
     ],
 )  # fmt: skip
 def test_each_switch_changes_the_final_score(dataset, tmp_path, plain_loss, switch):
-    assert (
-        train(dataset, tmp_path, **QUICK | dict(word.split("=") for word in switch.split()))["val_loss"] != plain_loss
-    )
+    changed = train(dataset, tmp_path, **QUICK | dict(word.split("=") for word in switch.split()))
+    assert abs(changed["val_loss"] - plain_loss) > ROUNDING
+
+
+def test_rounding_alone_does_not_pass_for_a_switchs_effect(dataset, tmp_path, plain_loss):
+    assert abs(train(dataset, tmp_path, **QUICK, MICRO_BATCH_TOKENS=64)["val_loss"] - plain_loss) < ROUNDING / 3
 
 
 @pytest.mark.parametrize(
@@ -100,10 +104,10 @@ def test_each_switch_changes_the_final_score(dataset, tmp_path, plain_loss, swit
 )
 def test_switches_of_other_models_change_the_final_score(dataset, tmp_path, base, changes):
     variants = [{}, *({name: value} for name, value in changes.items())]
-    scores = {
+    scores = [
         train(dataset, tmp_path / str(i), **QUICK | base | change)["val_loss"] for i, change in enumerate(variants)
-    }
-    assert len(scores) == len(variants)
+    ]
+    assert all(abs(a - b) > ROUNDING for a, b in itertools.combinations(scores, 2))
 
 
 def test_a_taken_name_gets_a_suffix(dataset, finished, tmp_path):

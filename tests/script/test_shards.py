@@ -46,6 +46,21 @@ def test_a_vocabulary_that_spells_a_space_in_bytes_is_refused(tmp_path):
         gpt.load_tokenizer(tmp_path / "t.model")
 
 
+@pytest.mark.parametrize(
+    ("pieces", "text"),
+    [
+        ([b"C hello", b"W world"], " Hello WORLD"),
+        ([b" a", b"D", b" b"], " ab"),  # The delete marker takes the next token's space.
+        ([b" x", b"DC y", b".D", b"C z"], " xY.Z"),
+        ([b" a", b"D", b"C", b" b"], " aB"),
+    ],
+)
+def test_tokenmonster_markers_are_not_bytes(pieces, text):
+    base, space, boundary = np.array([gpt.tokenmonster_row(piece, 2) for piece in [b".", *pieces]]).T
+    tokenizer = gpt.Tokenizer("", "", base, space > 0, boundary > 0)
+    assert tokenizer.target_bytes(np.arange(len(pieces) + 1)).sum() == len(text)
+
+
 def test_tokenmonster_bytes_match_the_real_decoder(reference_data):
     lines = (reference_data / "scylla/vectors.jsonl").read_text().split("\n")
     tokenizers = {
@@ -187,6 +202,21 @@ def test_fusing_matches_a_scan_and_keeps_the_bytes(seed):
     fused, fused_sizes = gpt.fuse_case_tokens(tokens, 20, sizes)
     assert fused.tolist() == expected == gpt.fuse_case_tokens(fused, 20)[0].tolist()
     assert (len(fused_sizes), fused_sizes.sum()) == (len(fused), sizes.sum())
+
+
+def test_training_and_validation_tokens_are_fused_alike(tmp_path):
+    model = io.BytesIO()
+    sentencepiece.SentencePieceTrainer.train(
+        sentence_iterator=iter(documents()), model_writer=model, vocab_size=VOCAB, model_type="bpe", byte_fallback=True,
+        pad_id=0, bos_id=1, eos_id=2, unk_id=3, user_defined_symbols=list(gpt.CASE_MARKERS), minloglevel=2,
+    )  # fmt: skip
+    (tmp_path / "t.model").write_bytes(model.getvalue())
+    space = gpt.load_tokenizer(tmp_path / "t.model").space_id
+    for split in ("train", "val"):
+        write_shard(tmp_path / f"fineweb_{split}_000000.bin", [1, space, 4, 300, space, 6, 301, space, 302])
+    write_shard(tmp_path / "fineweb_val_bytes_000000.bin", [0, 1, 0, 1, 1, 0, 1, 1, 1])
+    data = open_data(tmp_path)
+    assert data.training_tokens(data.train[0]).tolist() == data.val.tolist() == [1, 8, 300, 10, 301, space, 302]
 
 
 def test_the_loader_fuses_caseops_data_unless_told_not_to(reference_data, tmp_path):

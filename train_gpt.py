@@ -4422,6 +4422,8 @@ def warm_up(trainer: Trainer) -> float | None:
     model = trainer.model
     initial = copy.deepcopy(weights_of(model))
     phases = schedule_phases(cfg)
+    for plan in phases:
+        step_layout(trainer.job, plan.seq_len)  # A length that cannot be cut must show now, even with no steps.
     rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
     fastest = dict.fromkeys(phases, math.inf)
     for done, (plan, turn) in enumerate(rounds):

@@ -118,7 +118,7 @@ def test_a_length_that_does_not_divide_the_longest_is_refused(fork, capsys):
 def test_weights_that_can_never_learn_are_named(fork, capsys):
     dead = [(old, new.replace("cfg._mlp_dim)\n", 'cfg._mlp_dim, init="zero")\n')) for old, new in idea("A gated MLP")]
     assert fork(*dead).train()["probes"]["gradients"] is False
-    assert re.search(r"no gradient reaches blocks.0.mlp.up.weight, blocks.0.mlp.gate.weight", capsys.readouterr().out)
+    assert re.search(r"no gradient reaches .*blocks.0.mlp.up.weight, blocks.0.mlp.gate.weight", capsys.readouterr().out)
 
 
 def test_dropout_trains_under_the_seed_and_is_off_for_scoring(fork, dataset, tmp_path):

@@ -20,4 +20,4 @@ if ! "$python" -c 'import sys; sys.exit(sys.version_info < (3, 10))' 2>/dev/null
 fi
 
 export PYTHONPATH=$root${PYTHONPATH:+:$PYTHONPATH}
-exec "$python" -B -m golf.environment  # -B keeps __pycache__ out of the checkout.
+exec "$python" -B -m golf.launch.environment  # -B keeps __pycache__ out of the checkout.

@@ -9,41 +9,48 @@ import importlib
 import os
 import sys
 from collections.abc import Sequence
+from typing import NamedTuple
 
 from golf.errors import UserError
 from golf.places import pip_command
 
+
+class Command(NamedTuple):
+    module: str  # Under golf.
+    summary: str
+
+
 COMMANDS = {
-    "data fetch": "download a hosted data set, or make the Scylla one",
-    "data build": "turn your own text into shards",
-    "data audit": "check a data set for damage, miscounted bytes and leaks",
-    "doctor": "tell whether this machine is worth keeping",
-    "bench step": "time a training step beside a stock stack",
-    "bench attention": "time each attention back end",
-    "bench layout": "time each rank's work under both MIX_LAYOUTs",
-    "bench comm": "measure collective bandwidth, under torchrun",
-    "bench export": "compare export methods at equal bytes",
-    "sweep": "run named settings over seeds",
-    "slurm": "submit a run that survives time limits",
-    "compare": "test whether a difference between runs is real",
-    "plot": "draw the curves of one run or several",
-    "export-metrics": "write a run's metrics as TensorBoard events",
-    "sample": "generate text from a model.bin",
-    "pack": "shrink the script into one that unpacks itself",
-    "record": "write a record folder from finished runs",
-    "verify": "check an entry's folder without running its code",
+    "data fetch": Command("data.fetch.command", "download a hosted data set, or make the Scylla one"),
+    "data build": Command("data.build.command", "turn your own text into shards"),
+    "data audit": Command("data.audit.command", "check a data set for damage, miscounted bytes and leaks"),
+    "doctor": Command("bench.doctor", "tell whether this machine is worth keeping"),
+    "bench step": Command("bench.step", "time a training step beside a stock stack"),
+    "bench attention": Command("bench.attention", "time each attention back end"),
+    "bench layout": Command("bench.layout", "time each rank's work under both MIX_LAYOUTs"),
+    "bench comm": Command("bench.comm", "measure collective bandwidth, under torchrun"),
+    "bench export": Command("bench.export", "compare export methods at equal bytes"),
+    "sweep": Command("launch.sweep", "run named settings over seeds"),
+    "slurm": Command("launch.slurm", "submit a run that survives time limits"),
+    "compare": Command("runs.compare", "test whether a difference between runs is real"),
+    "plot": Command("runs.plot", "draw the curves of one run or several"),
+    "export-metrics": Command("runs.tensorboard", "write a run's metrics as TensorBoard events"),
+    "sample": Command("sample", "generate text from a model.bin"),
+    "pack": Command("script.pack", "shrink the script into one that unpacks itself"),
+    "record": Command("submit.record", "write a record folder from finished runs"),
+    "verify": Command("submit.verify", "check an entry's folder without running its code"),
 }
 
 
 def _overview(group: str) -> str:
     names = [name for name in COMMANDS if name.split()[0] == group] or list(COMMANDS)
-    lines = [f"  {name:<17}{COMMANDS[name]}" for name in names]
+    lines = [f"  {name:<17}{COMMANDS[name].summary}" for name in names]
     return "\n".join(["usage: golf COMMAND [options]", "", *lines, "", "`golf COMMAND --help` lists the options."])
 
 
 def _run(name: str, words: Sequence[str]) -> int:
     # Imported on demand: some commands need torch, which takes seconds to load.
-    module = importlib.import_module("golf." + name.replace(" ", ".").replace("-", "_"))
+    module = importlib.import_module(f"golf.{COMMANDS[name].module}")
     parser = argparse.ArgumentParser(
         prog=f"golf {name}", description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )

@@ -16,8 +16,8 @@ import numpy as np
 import torch
 
 import train_gpt as gpt
-from golf.data.decode import CaseOpsDecoder, Decoder, decoder_for
-from golf.data.encode import Job
+from golf.data.tokenizers.decode import CaseOpsDecoder, Decoder, decoder_for
+from golf.data.tokenizers.encode import Job
 from golf.errors import UserError
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A young model emits them, and a terminal would obey.

@@ -7,7 +7,7 @@ from support import write_shard
 
 import train_gpt as gpt
 from golf import cli
-from golf.python_docs import write_python_docs
+from golf.launch.python_docs import write_python_docs
 
 VAL_TOKENS, TRAIN_SHARDS = 250_000, 2
 

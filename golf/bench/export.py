@@ -18,8 +18,8 @@ import train_gpt as gpt
 from golf.bench.records_method import export_like_records
 from golf.bench.subjects import Subject, load_subject
 from golf.bench.timing import local_job, positive, report
+from golf.console import add_json_flag
 from golf.errors import UserError
-from golf.output import add_json_flag
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

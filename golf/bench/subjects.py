@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 import train_gpt as gpt
-from golf.data.decode import decoder_for
+from golf.data.tokenizers.decode import decoder_for
 from golf.errors import UserError, require
 
 DISTILGPT2 = "distilbert/distilgpt2"

@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import train_gpt as gpt
-from golf.output import add_json_flag, format_table, print_json
+from golf.console import add_json_flag, format_table, print_json
 
 # Dense bfloat16 FLOP/s from the makers' data sheets; the first key found in the device's name counts.
 PEAK_FLOPS = {

@@ -11,7 +11,7 @@ import torch
 
 import train_gpt as gpt
 from golf.errors import UserError
-from golf.launch import launcher
+from golf.launch.start import launcher
 
 
 def bench_in_subprocess(

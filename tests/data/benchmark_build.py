@@ -20,10 +20,10 @@ from pathlib import Path
 
 import sentencepiece
 
-from golf.data.documents import Reader
-from golf.data.inputs import Input
+from golf.console import format_table
+from golf.data.build.documents import Reader
+from golf.data.build.inputs import Input
 from golf.data.workers import usable_cores
-from golf.output import format_table
 
 LIBRARY_BATCH = 1024  # Documents.
 

@@ -11,7 +11,7 @@ import pytest
 from data_support import HELPER, write_model
 from hub_stand_in import MAIN, Hub, host, listing
 
-from golf.data import hub as hub_module
+from golf.data.fetch import hub as hub_module
 
 
 @pytest.fixture

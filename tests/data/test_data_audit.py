@@ -23,8 +23,8 @@ from data_support import (
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.data import bytecount
-from golf.data.leaks import BLOCK, CHUNK, window_hashes
+from golf.data.audit import bytecount
+from golf.data.audit.leaks import BLOCK, CHUNK, window_hashes
 
 VAL, TRAIN = prose(6, seed=1, words=400), prose(30, seed=2)
 TRAIN_SHARD = "fineweb_train_000000.bin"

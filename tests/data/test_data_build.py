@@ -25,9 +25,10 @@ from data_support import (
 )
 from filelock import FileLock
 
-from golf.data import splits, vocabulary
-from golf.data.decode import decoder_for
-from golf.data.encode import SentencePieceEncoder
+from golf.data.build import splits
+from golf.data.tokenizers import vocabulary
+from golf.data.tokenizers.decode import decoder_for
+from golf.data.tokenizers.encode import SentencePieceEncoder
 
 TEXTS = prose(40)
 

@@ -20,9 +20,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import train_gpt
-from golf.data import caseops
-from golf.data.decode import decoder_for
-from golf.data.encode import CaseOpsEncoder
+from golf.data.tokenizers import caseops
+from golf.data.tokenizers.decode import decoder_for
+from golf.data.tokenizers.encode import CaseOpsEncoder
 
 TITLE, ALLCAPS, CAPNEXT, ESCAPE = MARKERS
 AWKWARD = st.sampled_from([*MARKERS, *"AbCd  \n\t\x00\x01\x02\u25810123éİß½ﬁ\u0301\xa0"])

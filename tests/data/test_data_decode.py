@@ -8,8 +8,8 @@ from data_support import encode, prose, read_vectors, write_model, write_vocab
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.data import capcode
-from golf.data.decode import decoder_for
+from golf.data.tokenizers import capcode
+from golf.data.tokenizers.decode import decoder_for
 
 
 @pytest.mark.parametrize("dummy_prefix", [False, True])

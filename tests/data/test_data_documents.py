@@ -14,9 +14,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.data import jsonstream
-from golf.data.documents import MAX_DOCUMENT_BYTES, Reader
-from golf.data.inputs import find_inputs
+from golf.data.build import jsonstream
+from golf.data.build.documents import MAX_DOCUMENT_BYTES, Reader
+from golf.data.build.inputs import find_inputs
 from golf.errors import UserError
 
 TEXTS = ["First line\n  second line", 'café "中" \u2028 😀', "last"]

@@ -14,7 +14,7 @@ from filelock import FileLock
 from hub_stand_in import MAIN, TRAIN, VAL, host, listing
 
 import train_gpt
-from golf.data import mirror
+from golf.data.fetch import mirror
 
 KEVCLARK = "kevclark/parameter-golf"
 CASEOPS, CASEOPS_NAME = "romeerp/parameter-golf-caseops-v1", "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"

@@ -11,7 +11,7 @@ from data_support import HELPER, golf, manifest_of, tokens_of, visible_files, wr
 from hub_stand_in import MAIN
 
 import train_gpt as gpt
-from golf.data import scylla
+from golf.data.fetch import scylla
 
 RAW, VOCABULARY = "docs_selected.jsonl", "candidate.vocab"
 PIECES = [b"D", b"C", b" he", b"llo", b" world", b" again"]

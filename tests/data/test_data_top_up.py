@@ -10,7 +10,7 @@ from hub_stand_in import MAIN, TRAIN, VAL
 from support import SCRIPT, read_result, tiny_env
 
 import train_gpt as gpt
-from golf import launch, launch_data
+from golf.launch import provision, start
 
 
 @pytest.fixture
@@ -26,7 +26,7 @@ def plan(hub, tmp_path, monkeypatch):
 
     def run(gpus=1, **settings):
         hub.requests.clear()
-        return launch.plan(tiny_env(**settings), gpus, tmp_path / "data")[1]
+        return start.plan(tiny_env(**settings), gpus, tmp_path / "data")[1]
 
     assert shards_seen(run(TRAIN_SHARDS=1)) == TRAIN[:1]
     return run
@@ -94,10 +94,10 @@ def test_a_shard_that_the_user_changed_is_never_replaced(plan, folder, capsys):
 
 
 def test_without_the_hubs_library_or_a_writable_folder_the_run_goes_on(hub, plan, monkeypatch, capsys):
-    monkeypatch.setitem(sys.modules, "golf.data.mirror", None)
+    monkeypatch.setitem(sys.modules, "golf.data.fetch.mirror", None)
     assert shards_seen(plan()) == TRAIN[:1]
     assert "-m pip install" in capsys.readouterr().out
-    monkeypatch.setattr(launch_data, "writable", lambda _: False)
+    monkeypatch.setattr(provision, "writable", lambda _: False)
     assert shards_seen(plan()) == TRAIN[:1]
     assert "is read-only" in capsys.readouterr().out
 

@@ -8,8 +8,8 @@ from data_support import CASEOPS_MODEL, MARKERS, prose, write_model
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.data import wordcache
-from golf.data.encode import SentencePieceEncoder
+from golf.data.tokenizers import wordcache
+from golf.data.tokenizers.encode import SentencePieceEncoder
 
 LOSSLESS = {"normalization_rule_name": "identity", "remove_extra_whitespaces": False}
 # The options of each model, and whether its words may be cached.

@@ -8,8 +8,8 @@ import torch
 from support import launcher, local_job, process_env, tiny_config, tiny_env, train
 
 import train_gpt as gpt
-from golf import cli, doctor
-from golf.bench import timing
+from golf import cli
+from golf.bench import doctor, timing
 from golf.bench.records_method import export_like_records
 from golf.bench.stock import StockTrainer
 

@@ -21,7 +21,7 @@ def test_an_unknown_command_lists_the_known_ones_of_its_group(capsys):
 
 
 def test_a_missing_library_is_one_line_with_the_command_that_installs_it(monkeypatch, capsys):
-    monkeypatch.delitem(sys.modules, "golf.pack", raising=False)
+    monkeypatch.delitem(sys.modules, "golf.script.pack", raising=False)
     monkeypatch.setitem(sys.modules, "python_minifier", None)
     assert cli.main(["pack"]) == 2
     [line] = capsys.readouterr().err.splitlines()

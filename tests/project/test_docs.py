@@ -5,7 +5,8 @@ import pytest
 from support import ROOT
 
 import train_gpt as gpt
-from golf import cli, environment
+from golf import cli
+from golf.launch import environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md", ROOT / "records/README.md"]
 

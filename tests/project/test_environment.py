@@ -8,8 +8,8 @@ from pathlib import Path
 
 import pytest
 
-from golf import environment, installer
 from golf.errors import UserError
+from golf.launch import environment, installer
 
 OWN = Path(sys.executable)
 JOB = {"torch", "numpy", "sentencepiece"}

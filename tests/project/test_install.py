@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from support import ROOT, process_env, read_result, tiny_env, train
 
-from golf.installer import Venv
+from golf.launch.installer import Venv
 
 SHORT = {"SEED": "7", "ITERATIONS": "12", "WARMDOWN_ITERS": "6", "EVAL_MODE": "plain", "GPTQ_CALIBRATION_BATCHES": "2"}
 # What an int6 run on data that is not hosted can do without.

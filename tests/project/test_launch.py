@@ -8,8 +8,9 @@ import pytest
 from support import tiny_env, train
 
 import train_gpt as gpt
-from golf import launch, launch_data, places
+from golf import places
 from golf.errors import UserError
+from golf.launch import provision, start
 
 
 @pytest.fixture
@@ -22,7 +23,7 @@ def data_dir(tmp_path, monkeypatch):
 
 @pytest.fixture
 def commands(monkeypatch):
-    monkeypatch.setattr(launch_data, "golf", lambda *words: calls.append(" ".join(map(str, words))))
+    monkeypatch.setattr(provision, "golf", lambda *words: calls.append(" ".join(map(str, words))))
     calls = []
     return calls
 
@@ -37,58 +38,58 @@ def commands(monkeypatch):
     ],
 )
 def test_a_gpu_run_with_no_data_fetches_its_recipes(data_dir, commands, env, variant):
-    _, chosen = launch.plan(env | {"TRAIN_SHARDS": "2"}, 1, data_dir)
+    _, chosen = start.plan(env | {"TRAIN_SHARDS": "2"}, 1, data_dir)
     assert commands == [f"data fetch {variant} --data-dir {data_dir} --train-shards 2"]
-    assert launch_data.HOSTED[chosen["DATA_PATH"].rsplit("/")[-1]] == variant
+    assert provision.HOSTED[chosen["DATA_PATH"].rsplit("/")[-1]] == variant
 
 
 def test_scylla_is_used_if_present_and_never_replaced_when_asked_for(data_dir, dataset, commands, capsys):
     for asking in ({"VOCAB_SIZE": "998"}, {"TOKENIZER_PATH": "candidate.vocab"}, {"TOKENIZER_META_PATH": "m.npz"}):
         with pytest.raises(UserError, match=f"ask for the Scylla data.*golf data fetch scylla --data-dir {data_dir}"):
-            launch.plan(asking, 1, data_dir)
+            start.plan(asking, 1, data_dir)
     shutil.copytree(dataset, data_dir / "datasets" / gpt.SP1024)
-    assert launch.plan({"TRAIN_SHARDS": "3"}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SP1024)
+    assert start.plan({"TRAIN_SHARDS": "3"}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SP1024)
     assert "golf data fetch scylla" in capsys.readouterr().out
     shutil.copytree(dataset, data_dir / "datasets" / gpt.SCYLLA)
-    assert launch.plan({}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SCYLLA) and commands == []
+    assert start.plan({}, 1, data_dir)[1]["DATA_PATH"].endswith(gpt.SCYLLA) and commands == []
 
 
 def test_without_a_gpu_only_the_default_recipe_gets_toy_data(data_dir, dataset):
     with pytest.raises(UserError, match="golf data fetch sp1024"):
-        launch.plan({"RECIPE": "window"}, 0, data_dir)
-    command, env = launch.plan({"DATA_PATH": str(dataset)}, 0, data_dir)
+        start.plan({"RECIPE": "window"}, 0, data_dir)
+    command, env = start.plan({"DATA_PATH": str(dataset)}, 0, data_dir)
     assert env == {"RECIPE": "cpu", "DATA_PATH": str(dataset)} and command[0] == sys.executable and len(command) == 2
 
 
 def test_several_gpus_get_torchrun_after_the_input_is_checked(data_dir, dataset):
-    command, env = launch.plan(tiny_env(DATA_PATH=dataset), 8, data_dir)
+    command, env = start.plan(tiny_env(DATA_PATH=dataset), 8, data_dir)
     assert "--nproc_per_node=8" in command and "--standalone" in command and "RECIPE" not in env
     with pytest.raises(gpt.UserError, match="no data at"):
-        launch.plan(tiny_env(DATA_PATH="nowhere"), 8, data_dir)
+        start.plan(tiny_env(DATA_PATH="nowhere"), 8, data_dir)
 
 
 @pytest.mark.parametrize("setting", ["NNODES=2", "NNODES=two", "NPROC_PER_NODE=9", "NPROC_PER_NODE=0", "PACK=yes"])
 def test_bad_launch_variables_are_named(data_dir, dataset, setting):
     with pytest.raises(UserError, match=setting):
-        launch.plan(dict([setting.split("=")], DATA_PATH=str(dataset)), 8, data_dir)
+        start.plan(dict([setting.split("=")], DATA_PATH=str(dataset)), 8, data_dir)
 
 
 def test_a_gpu_that_torch_cannot_use_is_an_error_and_not_a_toy_run(monkeypatch):
-    monkeypatch.setattr(launch, "gpu_capabilities", lambda _: ["9.0"])
+    monkeypatch.setattr(start, "gpu_capabilities", lambda _: ["9.0"])
     with pytest.raises(UserError, match="cannot use"):
-        launch.count_gpus({})
+        start.count_gpus({})
 
 
 def test_data_outside_the_scripts_view_is_found_for_a_run_and_for_a_saved_model(data_dir, dataset, tmp_path):
     spare = tmp_path / "spare/data"
     for name in (gpt.SP1024, gpt.SCYLLA):
         shutil.copytree(dataset, spare / "datasets" / name)
-    assert launch.plan({}, 1, spare)[1]["DATA_PATH"] == str(spare / "datasets" / gpt.SCYLLA)
-    shutil.copy(launch.SCRIPT, gpt.__file__)
+    assert start.plan({}, 1, spare)[1]["DATA_PATH"] == str(spare / "datasets" / gpt.SCYLLA)
+    shutil.copy(start.SCRIPT, gpt.__file__)
     train(dataset, "logs")
     for shard in spare.rglob("fineweb_train_*.bin"):  # Scoring does without them.
         shard.unlink()
-    scoring = launch.plan({"START_FROM": "logs/run/model.bin"}, 1, spare)[1]
+    scoring = start.plan({"START_FROM": "logs/run/model.bin"}, 1, spare)[1]
     assert scoring["DATA_PATH"] == str(spare / "datasets" / gpt.SCYLLA)
 
 
@@ -106,10 +107,10 @@ def test_data_outside_the_scripts_view_is_found_for_a_run_and_for_a_saved_model(
     ],
 )
 def test_the_settings_decide_which_libraries_are_needed(data_dir, dataset, monkeypatch, env, gpus, libraries):
-    monkeypatch.setattr(launch, "count_gpus", lambda _: gpus)
-    monkeypatch.setattr(launch, "data_folder", lambda _: data_dir)
+    monkeypatch.setattr(start, "count_gpus", lambda _: gpus)
+    monkeypatch.setattr(start, "data_folder", lambda _: data_dir)
     shutil.copytree(dataset, "mine")
-    assert {module for module in launch.modules_needed(env) if not module.startswith("golf.")} == libraries
+    assert {module for module in start.modules_needed(env) if not module.startswith("golf.")} == libraries
 
 
 @pytest.mark.parametrize("place", ["the checkout", "elsewhere"])

@@ -8,9 +8,9 @@ from entries import golf, refusal, write_entry
 from real_runs import copy_of_runs, unfinish
 from support import read_result
 
-from golf import export_metrics
-from golf.metrics import read_from, surviving
-from golf.plot import draw
+from golf.runs import tensorboard
+from golf.runs.metrics import read_from, surviving
+from golf.runs.plot import draw
 
 
 @pytest.fixture
@@ -121,7 +121,7 @@ def test_follow_keeps_up_with_a_run_through_a_resume_and_ends_with_it(runs, capf
         if not instalments:
             log.write_bytes(finished)
 
-    monkeypatch.setattr(export_metrics.time, "sleep", train_on)
+    monkeypatch.setattr(tensorboard.time, "sleep", train_on)
     assert golf(capfd, "export-metrics", run)[0] == 0 and not seen
     assert golf(capfd, "export-metrics", run, "--follow")[0] == 0 and seen == [4, 10, 15]
     assert scalars(runs / "tensorboard" / run.name)["train/train_loss"] == close_to(steps, "train_loss")

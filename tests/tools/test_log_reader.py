@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from golf.errors import UserError
-from golf.logs import differing_settings, find_logs, parse_log, read_log
+from golf.runs.logs import differing_settings, find_logs, parse_log, read_log
 
 RULE = "=" * 100 + "\n"
 DECOY = '"""A run ends with:\nseed:9\nTotal submission size: 5 bytes\nfinal val_loss:0.1 val_bpb:0.1\n"""\nimport os\n'

@@ -8,8 +8,8 @@ from entries import golf, golf_json, refusal
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from golf import pack_coder
-from golf.minify import minify
+from golf.script import coder
+from golf.script.minify import minify
 
 PLAIN = '''\
 """A docstring, which goes."""
@@ -160,8 +160,8 @@ def test_arguments_are_renamed_only_where_no_caller_can_name_them(capfd):
 @given(st.binary() | st.lists(st.sampled_from([b"def ", b"A", b"B", b"\0", b"\xff", b"(x)"])).map(b"".join))
 @example(b"a" * 20_000 + bytes(range(256)))  # Certainty, then nothing but surprises.
 def test_the_coder_gives_back_any_bytes_from_text_that_fits_in_quotes(content):
-    text = pack_coder.encode(content)
-    assert pack_coder.decode(text, len(content)) == content
+    text = coder.encode(content)
+    assert coder.decode(text, len(content)) == content
     assert text.isascii() and text.isprintable() and '"' not in text
 
 

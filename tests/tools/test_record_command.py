@@ -10,7 +10,7 @@ from entries import OFFICIAL_BYTES, golf_json, refusal, write_entry
 from real_runs import copy_of_runs, edit, unfinish
 from support import SCRIPT, read_result, train
 
-from golf.logs import BOOKKEEPING, read_log
+from golf.runs.logs import BOOKKEEPING, read_log
 from train_gpt import knob_names
 
 WHO = ["--name", "Wider MLP / 2", "--author", "Zoë", "--github-id", "zoe", "--date", "2026-04-30"]

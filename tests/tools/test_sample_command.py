@@ -11,7 +11,7 @@ from real_runs import copy_of_runs
 from support import random_model, tiny_config
 
 import train_gpt as gpt
-from golf.data.decode import decoder_for
+from golf.data.tokenizers.decode import decoder_for
 from golf.sample import choose, generate, opening_ids
 
 

@@ -9,8 +9,8 @@ import pytest
 from entries import STAND_IN, golf, golf_json, refusal, wait_for
 from support import ROOT, read_result, tiny_env, train
 
-from golf import sweep
-from golf.slurm import limit_seconds
+from golf.launch import sweep
+from golf.launch.slurm import limit_seconds
 
 AWKWARD = "a b; $(touch ran) `touch ran` 'c' \"d\" \\ \n#SBATCH --nodes=9"
 CPU = ["--gpus-per-node", 0]
@@ -86,7 +86,7 @@ def test_time_limits_are_read_as_sbatch_documents_them():
         (["RUN_ID=a", "--warn-seconds", "5"], "at least 30"),
         (["RUN_ID=a", "--partition", "a\ntouch ran"], "line break"),
         (["RUN_ID=a", "--sbatch", "mem"], "long option"),
-        (["RUN_ID=a", "--script", ROOT / "golf/rules.py"], "has no Config"),
+        (["RUN_ID=a", "--script", ROOT / "golf/runs/rules.py"], "has no Config"),
         (["RUN_ID=a", "NCCL_DEBUG=INFO"], "not on PATH"),
     ],
 )

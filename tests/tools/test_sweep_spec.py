@@ -5,7 +5,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from golf.errors import UserError
-from golf.spec import Gate, read_spec
+from golf.launch.spec import Gate, read_spec
 
 SPEC = """\
 seeds = [3, 1]

@@ -3,7 +3,7 @@ from entries import OFFICIAL_BYTES, golf, golf_json, log_text, refusal, write_en
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.verify import verify
+from golf.submit.verify import verify
 
 
 def verdict(capfd, folder):

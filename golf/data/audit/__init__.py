@@ -1,0 +1,1 @@
+"""`golf data audit`: damage, miscounted bytes and leaks in anyone's data set."""

@@ -1,0 +1,1 @@
+"""`golf data build`: shards from the user's own text."""

@@ -1,0 +1,1 @@
+"""`golf data fetch`: hosted data sets, and the Scylla one that is built from them."""

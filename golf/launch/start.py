@@ -1,0 +1,144 @@
+"""The second half of run.sh: choose the recipe, provide its data, and become the training process."""
+
+import hashlib
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+
+import torch
+
+import train_gpt as gpt
+from golf.data.hosted import DEFAULT_TRAIN_SHARDS
+from golf.errors import UserError
+from golf.launch import provision
+from golf.launch.environment import gpu_capabilities
+from golf.places import ROOT, data_folder, spare_folder, writable
+
+SCRIPT = ROOT / "train_gpt.py"
+
+
+def count_gpus(env: Mapping[str, str]) -> int:
+    gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
+    if not gpus and gpu_capabilities(env):
+        raise UserError(
+            f"the driver lists a GPU that torch {torch.__version__} cannot use. Check that the driver supports "
+            f"CUDA {torch.version.cuda or '12.8'}, or set CUDA_VISIBLE_DEVICES= to run on the CPU."
+        )
+    return gpus
+
+
+def with_defaults(given: Mapping[str, str], gpus: int) -> dict[str, str]:
+    """The user's variables, and those that this machine calls for. The user's own always win."""
+    env = dict(given)
+    if not (gpus or env.get("RECIPE") or env.get("START_FROM")):  # A saved model names its own recipe.
+        env["RECIPE"] = "cpu"
+    if not env.get("OUT_DIR") and not writable(Path(gpt.Config.out_dir)):
+        env["OUT_DIR"] = str(spare_folder(env) / gpt.Config.out_dir)
+    return env
+
+
+def read_settings(env: Mapping[str, str]) -> gpt.Config:
+    source = env.get("START_FROM", "").strip()
+    return gpt.Config.from_env(env, gpt.read_model(Path(source))["config"] if source else None)
+
+
+def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
+    """What this job imports besides torch and numpy."""
+    gpus = count_gpus(given)
+    env = with_defaults(given, gpus)
+    cfg = read_settings(env)
+    only_scores = cfg.start_from and gpt.is_artifact(Path(cfg.start_from))
+    if cfg.export == "trellis" and not only_scores:
+        yield from ("constriction", "numba")
+    if whole_number(env, "PACK", 0):
+        yield "python_minifier"
+    yield from provision.modules_needed(cfg, provision.locate(cfg, data_folder(env)), gpus)
+
+
+def adjust_shards(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path) -> Path:
+    """A new run gets the shards that a hosted set still lacks, and a resumed one those that it began with."""
+    run = Path(cfg.out_dir, cfg.run_id)
+    if cfg.resume and whole_number(env, "NNODES", 1) > 1:
+        return folder  # Only node 0 knows whether the run has begun, and all nodes must choose alike.
+    if cfg.resume and (run / "run.json").exists():
+        return provision.as_at_start(cfg, folder, run)
+    if gpus or env.get("TRAIN_SHARDS"):
+        provision.top_up(folder, whole_number(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))
+    return folder
+
+
+def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
+    """The folder of the data that the variables ask for, fetched or built if it is not there."""
+    cfg = gpt.Config.from_env(env)
+    folder = provision.locate(cfg, data_dir)
+    if cfg.data_path:
+        return folder
+    provision.mention_scylla(cfg, folder, data_dir)
+    if not provision.is_ready(folder):
+        provision.make(folder, data_dir, gpus, env.get("TRAIN_SHARDS"))
+    elif folder.name in provision.HOSTED:
+        return adjust_shards(cfg, env, gpus, folder)
+    return folder
+
+
+def provide_script(env: Mapping[str, str]) -> Path:
+    if not whole_number(env, "PACK", 0):
+        return SCRIPT
+    # Named by content, so that packing an edited script cannot replace one that another run is using.
+    name = hashlib.sha256(SCRIPT.read_bytes()).hexdigest()[:12]
+    packed = Path(env.get("OUT_DIR") or gpt.Config.out_dir, ".packed", name, SCRIPT.name)
+    if not packed.exists():
+        provision.golf("pack", SCRIPT, "--out", packed)
+    return packed
+
+
+def whole_number(env: Mapping[str, str], name: str, default: int, low: int = 0) -> int:
+    text = env.get(name) or str(default)
+    if not text.isdecimal() or int(text) < low:
+        raise UserError(f"{name}={text} must be a whole number, at least {low}.")
+    return int(text)
+
+
+def launcher(env: Mapping[str, str], gpus: int) -> list[str]:
+    """The command that takes the script: Python for one process, torchrun for more."""
+    nodes, processes = whole_number(env, "NNODES", 1, low=1), whole_number(env, "NPROC_PER_NODE", gpus or 1, low=1)
+    if processes > gpus > 0:
+        raise UserError(f"NPROC_PER_NODE={processes}, but this machine has {gpus} GPUs.")
+    torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={processes}"]
+    if nodes == 1:
+        return [*torchrun, "--standalone", "--local-addr=127.0.0.1"] if processes > 1 else [sys.executable]
+    if not env.get("MASTER_ADDR") or whole_number(env, "NODE_RANK", nodes) >= nodes:
+        raise UserError(f"NNODES={nodes} needs NODE_RANK, from 0 to {nodes - 1}, and MASTER_ADDR, node 0's address.")
+    meeting = [f"--master_addr={env['MASTER_ADDR']}", f"--master_port={whole_number(env, 'MASTER_PORT', 29500)}"]
+    return [*torchrun, f"--nnodes={nodes}", f"--node_rank={env['NODE_RANK']}", *meeting]
+
+
+def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str], dict[str, str]]:
+    """The command and its variables."""
+    command = launcher(given, gpus)
+    env = with_defaults(given, gpus)
+    if env.get("RECIPE") != given.get("RECIPE"):
+        print("no GPU found: running the small `cpu` recipe")
+    if env.get("OUT_DIR") != given.get("OUT_DIR"):
+        print(f"this folder is read-only: using OUT_DIR={env['OUT_DIR']}")
+    if not env.get("START_FROM"):
+        env["DATA_PATH"] = str(provide_data(env, gpus, data_dir))
+    elif data_dir != ROOT / "data":  # The script would not look there.
+        env["DATA_PATH"] = str(provision.locate(read_settings(env), data_dir))
+    script = provide_script(env)
+    if len(command) > 1:  # Bad input should be one line, not one under torchrun's report of failed workers.
+        gpt.prepare(env, gpt.Log(silent=True), script.read_bytes())
+    return [*command, str(script)], env
+
+
+def main() -> int:
+    try:
+        command, env = plan(os.environ, count_gpus(os.environ), data_folder(os.environ))
+    except (UserError, gpt.UserError, OSError) as error:
+        print(f"error: {error}", file=sys.stderr)
+        return 2
+    except KeyboardInterrupt:
+        return 130
+    sys.stdout.flush()
+    os.execve(command[0], command, env)  # Signals must reach the trainer itself.

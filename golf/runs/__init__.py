@@ -1,0 +1,1 @@
+"""Reading runs: their logs and metrics, compared, drawn and exported."""

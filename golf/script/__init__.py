@@ -1,0 +1,1 @@
+"""train_gpt.py as a file: loaded, frozen and packed."""

@@ -1,0 +1,1 @@
+"""Writing an entry's folder, and checking anyone's."""

@@ -11,7 +11,7 @@ import sys
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from golf.errors import UserError
+from golf.errors import user_errors
 from golf.places import pip_command
 
 
@@ -58,11 +58,6 @@ def _run(name: str, words: Sequence[str]) -> int:
     return module.run(parser.parse_intermixed_args(words))
 
 
-def _user_errors() -> tuple[type[Exception], ...]:
-    script = sys.modules.get("train_gpt")
-    return (UserError, OSError, *([script.UserError] if script else []))
-
-
 def main(argv: Sequence[str] | None = None) -> int:
     words = list(sys.argv[1:] if argv is None else argv)
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
@@ -84,7 +79,7 @@ def main(argv: Sequence[str] | None = None) -> int:
         library = str(error.name).partition(".")[0]
         print(f"error: `golf {name}` needs {library}. Run: {pip_command(library)}", file=sys.stderr)
         return 2
-    except _user_errors() as error:
+    except user_errors(OSError) as error:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
         print(f"error: {named or error}", file=sys.stderr)
         return 2

@@ -1,8 +1,41 @@
-"""The one style in which commands print figures: an aligned table, or JSON under `--json`."""
+"""What the commands share on the terminal: checked numbers, findings, and figures as a table or as JSON."""
 
 import argparse
 import json
-from collections.abc import Iterable, Sequence
+import sys
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from typing import Any, NamedTuple
+
+OK, WARNING, FAULT, UNCHECKED = "ok", "warning", "FAULT", "unchecked"
+
+
+class Finding(NamedTuple):
+    """One line in the report of `golf doctor`, `golf verify` or `golf data audit`."""
+
+    check: str
+    status: str
+    message: str
+    figures: Mapping[str, Any] = {}  # What the check measured, for --json.
+
+
+def has_fault(findings: Iterable[Finding]) -> bool:
+    return any(finding.status == FAULT for finding in findings)
+
+
+def whole_number(low: int, high: int = sys.maxsize) -> Callable[[str], int]:
+    """A parser for an option or a variable. Digits may be grouped, as in 100_000."""
+
+    def parse(word: str) -> int:
+        digits = word.replace("_", "")
+        if not digits.isdecimal() or not low <= int(digits) <= high:
+            limits = f"of {low} or more" if high == sys.maxsize else f"from {low} to {high}"
+            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number {limits}")
+        return int(digits)
+
+    return parse
+
+
+positive = whole_number(1)
 
 
 def add_json_flag(parser: argparse.ArgumentParser) -> None:

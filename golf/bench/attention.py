@@ -12,8 +12,9 @@ from collections.abc import Iterator
 import torch
 
 import train_gpt as gpt
-from golf.bench.timing import add_timing_arguments, peak_bytes, positive, recipe_job, report, summarise, time_in_turn
+from golf.bench.timing import add_timing_arguments, peak_bytes, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import BOS_ID, DOCUMENT_TOKENS
+from golf.console import positive
 
 LONGEST_DENSE = 16384  # Past this, the mask alone takes gigabytes.
 

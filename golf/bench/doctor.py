@@ -15,7 +15,6 @@ import tempfile
 import time
 from collections.abc import Iterator
 from pathlib import Path
-from typing import NamedTuple
 
 import torch
 
@@ -23,17 +22,11 @@ import train_gpt as gpt
 from golf.bench.timing import local_job, peak_flops, recipe_job, time_in_turn
 from golf.bench.tuning import bench_in_subprocess, tune
 from golf.bench.workload import Workload
-from golf.console import add_json_flag, format_table, print_json
-from golf.errors import UserError
+from golf.console import FAULT, OK, WARNING, Finding, add_json_flag, format_table, has_fault, print_json
+from golf.errors import user_errors
 from golf.launch.environment import gpu_capabilities
 
-OK, WARNING, FAULT = "ok", "warning", "FAULT"
-
-
-class Finding(NamedTuple):
-    check: str
-    status: str
-    detail: str
+COLUMNS = ("check", "status", "detail")
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -142,7 +135,7 @@ def examine(job: gpt.Job) -> Iterator[Finding]:
     for check in CHECKS:
         try:
             yield from check(job)
-        except (UserError, gpt.UserError, OSError, RuntimeError) as error:
+        except user_errors(OSError, RuntimeError) as error:
             yield Finding(check.__name__.removeprefix("check_"), FAULT, gpt.explain(error) or str(error).split("\n")[0])
 
 
@@ -152,12 +145,13 @@ def run(args: argparse.Namespace) -> int:
     job = local_job(os.environ)
     gpt.keep_compile_cache(job.cfg)
     findings = list(examine(job))
-    keep = all(finding.status != FAULT for finding in findings)
+    keep = not has_fault(findings)
+    rows = [(finding.check, finding.status, finding.message) for finding in findings]
     tuning = tune(job) if args.tune else None
     if args.json:
-        print_json({"keep": keep, "findings": [finding._asdict() for finding in findings], "tuning": tuning})
+        print_json({"keep": keep, "findings": [dict(zip(COLUMNS, row)) for row in rows], "tuning": tuning})
         return int(not keep)
-    print(format_table(Finding._fields, findings))
+    print(format_table(COLUMNS, rows))
     if tuning:
         print("\n" + format_table(("settings", "step_ms", "error"), (trial.values() for trial in tuning["trials"])))
         print(f"fastest: {tuning['fastest']}")

@@ -17,8 +17,8 @@ import torch
 import train_gpt as gpt
 from golf.bench.records_method import export_like_records
 from golf.bench.subjects import Subject, load_subject
-from golf.bench.timing import local_job, positive, report
-from golf.console import add_json_flag
+from golf.bench.timing import local_job, report
+from golf.console import add_json_flag, positive
 from golf.errors import UserError
 
 

@@ -11,8 +11,9 @@ import functools
 import itertools
 from collections.abc import Callable, Sequence
 
-from golf.bench.timing import add_timing_arguments, positive, recipe_job, report, summarise, time_in_turn
+from golf.bench.timing import add_timing_arguments, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import Workload, sequences_in
+from golf.console import positive
 from train_gpt import Json, plan_microbatches
 
 LAYOUTS = ("ranks", "balanced")

@@ -23,6 +23,7 @@ VARIANTS = {
     ),
     "raw": Variant("willdepueoai/parameter-golf", None),
 }
+HOSTED = {variant.dataset: name for name, variant in VARIANTS.items() if variant.dataset}  # By folder name.
 
 
 def find_variant(name: str) -> Variant:

@@ -2,13 +2,12 @@
 
 import hashlib
 import json
-import os
 import re
 from pathlib import Path
 from typing import Any
 
 from golf.errors import UserError
-from golf.text import read_text
+from golf.files import read_text, write_whole
 
 HEADER_BYTES = 1024  # Of each shard.
 KINDS = ("val", "val_bytes", "train")
@@ -38,18 +37,8 @@ def hash_file(path: Path, algorithm: str = "sha256", prefix: bytes = b"") -> str
     return digest.hexdigest()
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    """After a crash the file is either the old one or the new one."""
-    temporary = path.with_name(f".{path.name}.new")
-    with temporary.open("wb") as file:
-        file.write(content)
-        file.flush()
-        os.fsync(file.fileno())
-    temporary.replace(path)
-
-
 def write_json(path: Path, format: str, content: Json) -> None:
-    write_atomically(path, json.dumps({"format": format, "version": VERSION, **content}, indent=2).encode() + b"\n")
+    write_whole(path, json.dumps({"format": format, "version": VERSION, **content}, indent=2).encode() + b"\n")
 
 
 def read_json(path: Path, format: str) -> Json:

@@ -1,20 +1,8 @@
-"""What the data commands share on the terminal: checked options, notes and progress."""
+"""Notes and progress bars for the data commands' long jobs."""
 
-import argparse
 import sys
-from collections.abc import Callable
 
 from tqdm import tqdm
-
-
-def whole_number(low: int, high: int = sys.maxsize) -> Callable[[str], int]:
-    def parse(word: str) -> int:
-        if not word.replace("_", "").isdecimal() or not low <= int(word.replace("_", "")) <= high:
-            limits = f"of {low} or more" if high == sys.maxsize else f"from {low} to {high}"
-            raise argparse.ArgumentTypeError(f"{word!r} is not a whole number {limits}")
-        return int(word.replace("_", ""))
-
-    return parse
 
 
 def note(message: str) -> None:

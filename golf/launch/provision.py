@@ -6,14 +6,13 @@ from pathlib import Path
 
 import train_gpt as gpt
 from golf import cli
-from golf.data.hosted import VARIANTS
+from golf.data.hosted import HOSTED, VARIANTS
 from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, find_shards, read_state, write_json
-from golf.errors import UserError
+from golf.errors import UserError, user_errors
 from golf.launch.python_docs import write_python_docs
 from golf.places import golf_command, pip_command, writable
 from golf.runs.logs import read_log
 
-HOSTED = {variant.dataset: name for name, variant in VARIANTS.items() if variant.dataset}
 PYTHON_DOCS = "python_docs"
 
 
@@ -100,7 +99,7 @@ def top_up(folder: Path, train_shards: int) -> None:
         return
     try:
         _fetch_more(folder, train_shards)
-    except (UserError, gpt.UserError, OSError) as error:
+    except user_errors(OSError) as error:
         print(f"going on with {len(find_shards(folder, 'train'))} of {train_shards} training shards: {error}")
 
 

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from golf.errors import UserError
+from golf.files import read_text
 from golf.launch.slurm import Resources
 from golf.script.frozen import as_variable
-from golf.text import read_text
 
 if sys.version_info >= (3, 11):
     import tomllib

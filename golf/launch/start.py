@@ -1,6 +1,6 @@
 """The second half of run.sh: choose the recipe, provide its data, and become the training process."""
 
-import hashlib
+import argparse
 import os
 import sys
 from collections.abc import Iterator, Mapping
@@ -9,11 +9,13 @@ from pathlib import Path
 import torch
 
 import train_gpt as gpt
-from golf.data.hosted import DEFAULT_TRAIN_SHARDS
-from golf.errors import UserError
+from golf.console import whole_number
+from golf.data.hosted import DEFAULT_TRAIN_SHARDS, HOSTED
+from golf.errors import UserError, user_errors
 from golf.launch import provision
 from golf.launch.environment import gpu_capabilities
 from golf.places import ROOT, data_folder, spare_folder, writable
+from golf.script.frozen import frozen_path
 
 SCRIPT = ROOT / "train_gpt.py"
 
@@ -51,7 +53,7 @@ def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
     only_scores = cfg.start_from and gpt.is_artifact(Path(cfg.start_from))
     if cfg.export == "trellis" and not only_scores:
         yield from ("constriction", "numba")
-    if whole_number(env, "PACK", 0):
+    if number_in(env, "PACK", 0):
         yield "python_minifier"
     yield from provision.modules_needed(cfg, provision.locate(cfg, data_folder(env)), gpus)
 
@@ -59,12 +61,12 @@ def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
 def adjust_shards(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path) -> Path:
     """A new run gets the shards that a hosted set still lacks, and a resumed one those that it began with."""
     run = Path(cfg.out_dir, cfg.run_id)
-    if cfg.resume and whole_number(env, "NNODES", 1) > 1:
+    if cfg.resume and number_in(env, "NNODES", 1) > 1:
         return folder  # Only node 0 knows whether the run has begun, and all nodes must choose alike.
     if cfg.resume and (run / "run.json").exists():
         return provision.as_at_start(cfg, folder, run)
     if gpus or env.get("TRAIN_SHARDS"):
-        provision.top_up(folder, whole_number(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))
+        provision.top_up(folder, number_in(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))
     return folder
 
 
@@ -77,41 +79,41 @@ def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
     provision.mention_scylla(cfg, folder, data_dir)
     if not provision.is_ready(folder):
         provision.make(folder, data_dir, gpus, env.get("TRAIN_SHARDS"))
-    elif folder.name in provision.HOSTED:
+    elif folder.name in HOSTED:
         return adjust_shards(cfg, env, gpus, folder)
     return folder
 
 
 def provide_script(env: Mapping[str, str]) -> Path:
-    if not whole_number(env, "PACK", 0):
+    if not number_in(env, "PACK", 0):
         return SCRIPT
-    # Named by content, so that packing an edited script cannot replace one that another run is using.
-    name = hashlib.sha256(SCRIPT.read_bytes()).hexdigest()[:12]
-    packed = Path(env.get("OUT_DIR") or gpt.Config.out_dir, ".packed", name, SCRIPT.name)
+    out_dir = Path(env.get("OUT_DIR") or gpt.Config.out_dir)
+    packed = frozen_path(SCRIPT.read_bytes(), out_dir, packed=True)
     if not packed.exists():
         provision.golf("pack", SCRIPT, "--out", packed)
     return packed
 
 
-def whole_number(env: Mapping[str, str], name: str, default: int, low: int = 0) -> int:
-    text = env.get(name) or str(default)
-    if not text.isdecimal() or int(text) < low:
-        raise UserError(f"{name}={text} must be a whole number, at least {low}.")
-    return int(text)
+def number_in(env: Mapping[str, str], name: str, default: int, low: int = 0) -> int:
+    try:
+        return whole_number(low)(env.get(name) or str(default))
+    except argparse.ArgumentTypeError:
+        raise UserError(f"{name}={env[name]} must be a whole number, at least {low}.") from None
 
 
 def launcher(env: Mapping[str, str], gpus: int) -> list[str]:
     """The command that takes the script: Python for one process, torchrun for more."""
-    nodes, processes = whole_number(env, "NNODES", 1, low=1), whole_number(env, "NPROC_PER_NODE", gpus or 1, low=1)
+    nodes = number_in(env, "NNODES", 1, low=1)
+    processes = number_in(env, "NPROC_PER_NODE", gpus or 1, low=1)
     if processes > gpus > 0:
         raise UserError(f"NPROC_PER_NODE={processes}, but this machine has {gpus} GPUs.")
     torchrun = [sys.executable, "-m", "torch.distributed.run", f"--nproc_per_node={processes}"]
     if nodes == 1:
         return [*torchrun, "--standalone", "--local-addr=127.0.0.1"] if processes > 1 else [sys.executable]
-    if not env.get("MASTER_ADDR") or whole_number(env, "NODE_RANK", nodes) >= nodes:
+    if not env.get("MASTER_ADDR") or number_in(env, "NODE_RANK", nodes) >= nodes:
         raise UserError(f"NNODES={nodes} needs NODE_RANK, from 0 to {nodes - 1}, and MASTER_ADDR, node 0's address.")
-    meeting = [f"--master_addr={env['MASTER_ADDR']}", f"--master_port={whole_number(env, 'MASTER_PORT', 29500)}"]
-    return [*torchrun, f"--nnodes={nodes}", f"--node_rank={env['NODE_RANK']}", *meeting]
+    meeting = [f"--master_addr={env['MASTER_ADDR']}", f"--master_port={number_in(env, 'MASTER_PORT', 29500)}"]
+    return [*torchrun, f"--nnodes={nodes}", f"--node_rank={number_in(env, 'NODE_RANK', 0)}", *meeting]
 
 
 def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str], dict[str, str]]:
@@ -135,7 +137,7 @@ def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str]
 def main() -> int:
     try:
         command, env = plan(os.environ, count_gpus(os.environ), data_folder(os.environ))
-    except (UserError, gpt.UserError, OSError) as error:
+    except user_errors(OSError) as error:
         print(f"error: {error}", file=sys.stderr)
         return 2
     except KeyboardInterrupt:

@@ -8,6 +8,7 @@ The exit status is 0 only if every run finished within its limits and its gates.
 """
 
 import argparse
+import hashlib
 import json
 import os
 import shlex
@@ -21,7 +22,7 @@ from pathlib import Path
 from typing import Any
 
 from golf.console import add_json_flag, format_table, print_json
-from golf.errors import UserError
+from golf.errors import UserError, user_errors
 from golf.launch.slurm import Job, queued_jobs
 from golf.launch.spec import Spec, Variant, checked_seeds, read_spec, refuse_owned
 from golf.runs.logs import BOOKKEEPING
@@ -78,11 +79,12 @@ def _check(run: Run, script: Script, allow_stale: bool) -> None:
     """Skipping a run made with other code or settings would report its score for these."""
     try:
         config = script.config(run.settings)
-    except UserError as error:
+    except user_errors() as error:
         raise UserError(f"variant {run.variant.name}: {error}") from None
     if (result := run.result()) is None:
         return
-    edited = result.get("environment", {}).get("code_sha256") != script.sha256
+    sha256 = hashlib.sha256(script.code(run.out_dir)).hexdigest()
+    edited = result.get("environment", {}).get("code_sha256") != sha256
     if changed := [*_changes(run, result, config), *(["the script"] if edited else [])]:
         message = f"{', '.join(changed)} changed since {run.out_dir / run.run_id} finished"
         if not allow_stale:

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from golf.errors import UserError
-from golf.text import read_text
+from golf.files import read_text
 
 RESULT_VERSION = 1
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)"

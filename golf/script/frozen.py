@@ -1,4 +1,4 @@
-"""The training script as `golf sweep` and `golf slurm` see it: where it is, which settings it takes, a frozen copy."""
+"""A training script as golf sees it: where it is, its module, which settings it takes, and a frozen copy."""
 
 import difflib
 import hashlib
@@ -6,16 +6,15 @@ import importlib.util
 import os
 import re
 import sys
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import fields
+from functools import cached_property
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from golf.errors import UserError
-from golf.files import write_whole
-from golf.script.pack import pack
-from golf.text import read_text
+from golf.errors import OTHER_SCRIPT, UserError
+from golf.files import decode_text, write_whole
 
 # Libraries read these. Any other name that the script does not know is a slip, and would silently do nothing.
 LIBRARY_VARIABLES = re.compile(r"(CUDA|CUBLAS|NCCL|GLOO|OMP|MKL|NUMBA|TRITON|TORCH[A-Z]*|PYTORCH|FI|UCX)_\w+|PYTHON\w+")
@@ -29,27 +28,35 @@ def _default_path() -> Path:
     return Path(installed.origin)
 
 
-def _import(path: Path) -> ModuleType:
+def load_script(path: Path, names: Sequence[str]) -> ModuleType:
+    """Run a script, readable or packed, as a module. `names` are the public ones that the caller goes on to use."""
     loaded = sys.modules.get("train_gpt")
     if loaded and loaded.__file__ and path.samefile(loaded.__file__):
         return loaded
-    module = sys.modules["golf_script"] = ModuleType("golf_script")  # Dataclasses look their module up.
+    source = path.read_bytes()
+    module = sys.modules[OTHER_SCRIPT] = ModuleType(OTHER_SCRIPT)  # Dataclasses look their module up.
     module.__file__ = str(path)
     try:
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        exec(compile(source, path, "exec", dont_inherit=True), vars(module))
     except Exception as error:
         raise UserError(f"{path} does not import: {type(error).__name__}: {error}") from None
-    if not all(hasattr(module, name) for name in ("Config", "UserError")):
-        raise UserError(f"{path} has no Config and UserError. Name this project's train_gpt.py, or an edited copy.")
+    if not all(hasattr(module, name) for name in names):
+        raise UserError(f"{path} has no {' and '.join(names)}. Name this project's train_gpt.py, or an edited copy.")
     return module
+
+
+def frozen_path(source: bytes, out_dir: Path, packed: bool) -> Path:
+    """Named by its source, so that an edit cannot replace a copy in use, and a packed one is found without packing."""
+    name = hashlib.sha256(source).hexdigest()[:12] + "-packed" * packed
+    return out_dir.resolve() / ".scripts" / name / "train_gpt.py"
 
 
 class Script:
     def __init__(self, path: Path | None, packed: bool) -> None:
         self.path = path or _default_path()
-        self.code = pack(read_text(self.path), self.path).encode() if packed else self.path.read_bytes()
-        self.sha256 = hashlib.sha256(self.code).hexdigest()
-        self.module = _import(self.path)
+        self.packed = packed
+        self.source = self.path.read_bytes()
+        self.module = load_script(self.path, ["Config", "UserError"])
 
     def config(self, settings: Mapping[str, str]) -> Any:
         """The script's own reading of these settings on top of this shell's, so that a slip costs no queueing."""
@@ -61,17 +68,27 @@ class Script:
                     f"Did you mean {close[0]}?" if close else "Export other variables in your shell: runs inherit it."
                 )
                 raise UserError(f"{name} is not a setting of {self.path}. {hint}")
-        try:
-            return self.module.Config.from_env({**os.environ, **settings})
-        except self.module.UserError as error:
-            raise UserError(str(error)) from None
+        return self.module.Config.from_env({**os.environ, **settings})
 
     def frozen_path(self, out_dir: Path) -> Path:
-        return out_dir.resolve() / ".scripts" / self.sha256[:12] / "train_gpt.py"
+        return frozen_path(self.source, out_dir, self.packed)
+
+    @cached_property
+    def _newly_packed(self) -> bytes:
+        from golf.script.pack import pack  # It needs python-minifier, which other jobs do without.
+
+        return pack(decode_text(self.source, self.path), self.path).encode()
+
+    def code(self, out_dir: Path) -> bytes:
+        """What runs in this folder. It is packed once, since a later minifier may give other bytes."""
+        if not self.packed:
+            return self.source
+        stored = self.frozen_path(out_dir)
+        return stored.read_bytes() if stored.exists() else self._newly_packed
 
     def freeze(self, out_dir: Path) -> None:
         """Runs start, and start again, hours later. Edits made meanwhile must not reach them."""
-        write_whole(self.frozen_path(out_dir), self.code)
+        write_whole(self.frozen_path(out_dir), self.code(out_dir))
 
 
 def as_variable(value: object) -> str:

@@ -14,10 +14,9 @@ import python_minifier
 
 from golf.console import add_json_flag, print_json
 from golf.errors import UserError
-from golf.files import write_whole
+from golf.files import read_text, write_whole
 from golf.script import coder
 from golf.script.minify import minify
-from golf.text import read_text
 
 FORMAT_VERSION = 1
 HEADER = re.compile(r"# Packed by `golf pack`, format (\d+)\.")

@@ -56,7 +56,7 @@ def readme(claims: dict[str, Any], log: RunLog, script_path: Path, folder: Path)
     script, seeds = Script(script_path, packed=False), len(claims["seeds"])
     label = f"**Non-record**: {'; '.join(claims['non_record_reasons'])}.\n\n" if claims["non_record_reasons"] else ""
     spread = f"the mean of {seeds} seeds (deviation {claims['val_bpb_std']:.5f})" if seeds > 1 else "from one seed"
-    packed = HEADER.match(script.code.decode(errors="replace"))
+    packed = HEADER.match(script.source.decode(errors="replace"))
     reading = " It unpacks itself: to read it, print `_s` in place of its last line." if packed else ""
     return f"""\
 # {claims["name"]}

@@ -15,16 +15,15 @@ import shutil
 import statistics
 import tempfile
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-from golf.console import add_json_flag, print_json
+from golf.console import FAULT, Finding, add_json_flag, print_json
 from golf.errors import UserError
 from golf.runs import rules
 from golf.runs.logs import RunLog, describe_hardware, differing_settings, find_logs, repeated_seeds
 from golf.submit.pages import readme, requirements
-from golf.submit.verify import FAULT, Finding, report, verify
+from golf.submit.verify import as_rows, report, verify
 
 FORMAT_VERSION = 1
 
@@ -185,7 +184,7 @@ def run(args: argparse.Namespace) -> int:
     folder = _folder(args, claims["track"])
     findings = _write(folder, logs, claims)
     if args.json:
-        print_json({"folder": str(folder), "submission": claims, "findings": [*map(asdict, findings)]})
+        print_json({"folder": str(folder), "submission": claims, "findings": as_rows(findings)})
         return 0
     report(findings, as_json=False)
     if reasons:

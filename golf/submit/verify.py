@@ -13,27 +13,19 @@ import re
 import statistics
 import warnings
 from collections.abc import Callable, Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from golf.console import add_json_flag, format_table, print_json
+from golf.console import FAULT, OK, UNCHECKED, WARNING, Finding, add_json_flag, format_table, print_json
 from golf.errors import UserError
+from golf.files import read_text
 from golf.runs import rules
 from golf.runs.logs import RunLog, differing_settings, logs_in, repeated_seeds
-from golf.text import read_text
 
-OK, WARNING, FAULT, UNCHECKED = "ok", "warning", "fault", "unchecked"
 # The stock loop tests the clock after a step, and reviewers let that step pass. They did not let 1.2 s pass.
 OVERRUN_SECONDS = 0.5
 Outcomes = Iterator[tuple[str, str]]
-
-
-@dataclass(frozen=True)
-class Finding:
-    check: str
-    status: str
-    message: str
 
 
 @dataclass(frozen=True)
@@ -330,13 +322,18 @@ def _checks_with(status: str, findings: list[Finding]) -> list[str]:
     return list(dict.fromkeys(finding.check for finding in findings if finding.status == status))
 
 
+def as_rows(findings: list[Finding]) -> list[dict[str, str]]:
+    return [{"check": each.check, "status": each.status.lower(), "message": each.message} for each in findings]
+
+
 def report(findings: list[Finding], as_json: bool) -> int:
     """Print the findings, and return the exit status."""
     faults, warned = _checks_with(FAULT, findings), _checks_with(WARNING, findings)
+    rows = as_rows(findings)
     if as_json:
-        print_json({"passed": not faults, "faults": faults, "warnings": warned, "findings": [*map(asdict, findings)]})
+        print_json({"passed": not faults, "faults": faults, "warnings": warned, "findings": rows})
     else:
-        print(format_table(["check", "status", "finding"], ((f.check, f.status, f.message) for f in findings)))
+        print(format_table(["check", "status", "finding"], ([*row.values()] for row in rows)))
         print(f"\nFault: {', '.join(faults)}" if faults else "\nPasses, with warnings" if warned else "\nPasses")
     return 1 if faults else 0
 

@@ -4,7 +4,7 @@ import pytest
 
 from golf import cli
 from golf.errors import UserError, require
-from golf.text import read_text
+from golf.files import read_text
 
 
 @pytest.mark.parametrize("name", cli.COMMANDS)

@@ -3,7 +3,7 @@ from entries import OFFICIAL_BYTES, golf, golf_json, log_text, refusal, write_en
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.submit.verify import verify
+from golf.submit.verify import as_rows, verify
 
 
 def verdict(capfd, folder):
@@ -65,7 +65,7 @@ def test_each_limit(tmp_path, capfd, change, faults, warnings):
 )
 def test_submission_json_against_the_logs(tmp_path, claims, status):
     findings = verify(write_entry(tmp_path / "e", claims=claims))
-    assert {finding.status for finding in findings if finding.check == "submission"} - {"ok"} == {status} - {"ok"}
+    assert {row["status"] for row in as_rows(findings) if row["check"] == "submission"} - {"ok"} == {status} - {"ok"}
 
 
 @pytest.mark.parametrize(
@@ -119,7 +119,7 @@ KEYS = st.sampled_from(["track", "val_bpb", "val_bpb_std", "val_bytes", "bytes_t
 @given(st.dictionaries(KEYS, JSON))
 def test_no_claim_hides_a_broken_limit(tmp_path_factory, claims):
     findings = verify(write_entry(tmp_path_factory.mktemp("claims") / "e", claims=claims, size=16_000_001))
-    assert ("size", "fault") in {(finding.check, finding.status) for finding in findings}
+    assert ("size", "fault") in {(row["check"], row["status"]) for row in as_rows(findings)}
 
 
 @pytest.mark.parametrize(

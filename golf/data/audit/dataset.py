@@ -9,7 +9,7 @@ import numpy as np
 from golf.data.layout import DATASET_FORMAT, MANIFEST, Json, find_shards, read_json
 from golf.data.script import script
 from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
-from golf.errors import UserError
+from golf.errors import UserError, user_errors
 
 
 def _is_range(value: Any) -> bool:
@@ -39,7 +39,7 @@ def _find_tokenizer(folder: Path, manifest: Json) -> Path:
     """The one that the trainer would use."""
     try:
         return script().find_tokenizer(script().Config(), folder, manifest)
-    except script().UserError:
+    except user_errors():
         raise UserError(f"found no tokenizer for {folder}. Pass --tokenizer FILE.") from None
 
 
@@ -54,7 +54,7 @@ class Dataset:
         for path in find_shards(folder):
             try:
                 self.lengths[path] = script().shard_length(path)
-            except (script().UserError, OSError) as error:
+            except user_errors(OSError) as error:
                 self.damage.append(str(error))
         self.val = self.read("val")
         self._load_tokenizer(tokenizer_path or _find_tokenizer(folder, self.manifest))

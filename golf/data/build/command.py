@@ -29,7 +29,6 @@ from golf.data.layout import (
     find_shards,
     hash_file,
     read_state,
-    write_atomically,
     write_json,
 )
 from golf.data.progress import note
@@ -39,6 +38,7 @@ from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
 from golf.data.tokenizers.encode import Encoded, Job
 from golf.data.workers import mapper
 from golf.errors import UserError
+from golf.files import write_whole
 
 NEW_TOKENIZER = "tokenizer.model"
 NOT_IN_RECIPE = ("inputs", "val", "tokenizer", "out", "workers", "overwrite", "json")
@@ -70,7 +70,7 @@ def _tokenizer_name(args: argparse.Namespace) -> str:
 def _stage_tokenizer(args: argparse.Namespace, corpus: Corpus, staging: Staging) -> Path:
     path = staging.folder / _tokenizer_name(args)
     if not path.exists():
-        write_atomically(path, args.tokenizer.read_bytes() if args.tokenizer else _train_tokenizer(args, corpus))
+        write_whole(path, args.tokenizer.read_bytes() if args.tokenizer else _train_tokenizer(args, corpus))
     return path
 
 

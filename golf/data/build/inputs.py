@@ -3,6 +3,7 @@
 import bz2
 import gzip
 import io
+import json
 import lzma
 import os
 import re
@@ -13,7 +14,6 @@ from pathlib import Path
 from typing import Any, NamedTuple, TextIO
 
 from golf.errors import UserError
-from golf.text import sniff_encoding
 
 FORMATS = ("json", "parquet", "text")
 _OPENERS: dict[bytes, Any] = {b"\x1f\x8b": gzip.open, b"\xfd7zXZ": lzma.open, b"BZh91AY": bz2.open}
@@ -43,7 +43,7 @@ def open_binary(path: Path) -> Iterator[Any]:
 def open_text(path: Path) -> Iterator[TextIO]:
     """Text with line feeds only. Invalid bytes arrive as surrogates, so that the reader can name their line."""
     with open_binary(path) as stream:
-        encoding = sniff_encoding(stream.read(4096))
+        encoding = json.detect_encoding(stream.read(4))
         stream.seek(0)
         errors = "surrogateescape" if encoding.startswith("utf-8") else "surrogatepass"
         try:
@@ -64,7 +64,7 @@ def _format_of(path: Path) -> str:
         return "json"
     if suffix in (".csv", ".tsv"):
         raise UserError(f"{path} is a table. Convert it to JSON Lines or Parquet, or pass --format text.")
-    if _JSON_START.match(head.decode(sniff_encoding(head), "ignore")):
+    if _JSON_START.match(head.decode(json.detect_encoding(head), "ignore")):
         raise UserError(f"{path}, line 1: looks like JSON but is not named so. Pass --format json or --format text.")
     return "text"
 

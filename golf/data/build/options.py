@@ -3,10 +3,9 @@
 import argparse
 from pathlib import Path
 
-from golf.console import add_json_flag
+from golf.console import add_json_flag, positive, whole_number
 from golf.data.build.inputs import FORMATS
 from golf.data.hosted import RAW_TEXT, RAW_VAL_DOCS
-from golf.data.progress import whole_number
 from golf.data.script import script
 from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
 from golf.data.workers import usable_cores
@@ -14,7 +13,7 @@ from golf.errors import UserError
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    add, positive = parser.add_argument, whole_number(1)
+    add = parser.add_argument
     add("inputs", nargs="+", type=Path, metavar="INPUT", help="JSON Lines, Parquet or text files, or folders of them")
     add("--out", type=Path, required=True, metavar="DIR", help="the data set's folder: DATA_PATH when training")
     add("--overwrite", action="store_true", help="replace a data set that is already in DIR")
@@ -29,7 +28,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _add_reading_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument_group("validation split (one of)").add_mutually_exclusive_group().add_argument
-    add("--val-docs", type=whole_number(1), metavar="N", help="hold out the first N documents")
+    add("--val-docs", type=positive, metavar="N", help="hold out the first N documents")
     add("--val", type=Path, action="append", metavar="INPUT", help="a separate file or folder; may be repeated")
     add = parser.add_argument_group("reading").add_argument
     add("--format", choices=FORMATS, help="default: told from each file's name and first bytes")
@@ -45,7 +44,7 @@ def _add_tokenizer_arguments(parser: argparse.ArgumentParser) -> None:
     add = group.add_argument
     add("--caseops", action="store_true", help="new model: lower case with markers for capitals")
     add("--normalize", action="store_true", help="new model: NFKC and merged white space, as in the challenge; lossy")
-    add("--sample-mb", type=whole_number(1), default=32, metavar="N", help="new model: text to learn from; default: 32")
+    add("--sample-mb", type=positive, default=32, metavar="N", help="new model: text to learn from; default: 32")
     add("--fuse-case", action="store_true", help="CaseOps: store a space and a marker as one token")
     add("--document-marker", action="store_true", help="TokenMonster: open each document with an extra id")
 

@@ -8,10 +8,10 @@ Run it again at any time: it goes on where it stopped, and when all is there it 
 import argparse
 from pathlib import Path
 
+from golf.console import whole_number
 from golf.data.fetch.mirror import DEFAULT_WORKERS, Mirror, Options
 from golf.data.hosted import RAW_TEXT, find_variant
 from golf.data.layout import find_shards
-from golf.data.progress import whole_number
 from golf.errors import UserError
 
 

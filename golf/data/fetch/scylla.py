@@ -28,7 +28,7 @@ from golf.data.script import script
 from golf.data.tokenizers.decode import decoder_for
 from golf.data.tokenizers.encode import Job
 from golf.data.workers import mapper
-from golf.errors import UserError
+from golf.errors import UserError, user_errors
 from golf.files import write_whole
 
 VOCABULARY = "candidate.vocab"
@@ -93,7 +93,7 @@ def _is_sound(out: Path, manifest: Json, rehash: bool) -> bool:
     gpt = script()
     try:
         gpt.read_manifest(out, {path: gpt.shard_length(path) for path in find_shards(out)})
-    except gpt.UserError:
+    except user_errors():
         return False
     if (out / INCOMPLETE).exists():
         return False

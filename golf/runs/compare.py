@@ -16,7 +16,7 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from scipy.special import stdtr
+from scipy.stats import ttest_ind_from_stats
 
 from golf.console import add_json_flag, format_table, print_json
 from golf.errors import UserError
@@ -54,14 +54,11 @@ def welch(candidate: Scores, baseline: Scores, margin: float) -> float | None:
     """The p-value against "the candidate's mean is not `margin` lower than the baseline's"."""
     if candidate.std is None or baseline.std is None:
         return None
-    sides = [
-        (std**2 / count, count) for std, count in ((candidate.std, candidate.count), (baseline.std, baseline.count))
-    ]
-    variance = sum(share for share, _ in sides)
-    if variance == 0:  # Equal scores from different seeds: the seed had no effect, so nothing was sampled.
+    if candidate.std == baseline.std == 0:  # The seed had no effect, so nothing was sampled.
         return None
-    freedom = variance**2 / sum(share**2 / (count - 1) for share, count in sides if share)
-    return float(stdtr(freedom, (candidate.mean + margin - baseline.mean) / math.sqrt(variance)))
+    ours = (candidate.mean + margin, candidate.std, candidate.count)
+    theirs = (baseline.mean, baseline.std, baseline.count)
+    return float(ttest_ind_from_stats(*ours, *theirs, equal_var=False, alternative="less").pvalue)
 
 
 def seeds_needed(candidate: Scores, baseline: Scores, margin: float, fixed_baseline: bool) -> int | None:

@@ -23,29 +23,35 @@ FINAL_FIGURES = ("val_bpb", "val_loss", "bytes_total", "train_seconds", "eval_se
 
 
 class Export:
-    """One run's event file, and how far into the run it has got."""
+    """One run's events, and how far into the run it has got."""
 
     def __init__(self, log: RunLog, folder: Path) -> None:
-        writers = require("tensorboard.summary.writer.event_file_writer", "tensorboard")
-        self.proto = require("tensorboard.compat.proto.event_pb2", "tensorboard")
+        board = require("torch.utils.tensorboard", "tensorboard")
         for stale in folder.glob(f"events.out.tfevents.*{SUFFIX}"):
             stale.unlink()
-        self.writer = writers.EventFileWriter(str(folder), filename_suffix=SUFFIX)
+        self.writer = board.SummaryWriter(str(folder), filename_suffix=SUFFIX)
         self.log, self.offset, self.last_step, self.done = log, 0, -1, False
 
     def _scalars(self, step: int, values: dict[str, object]) -> None:
-        record = self.proto.Event(wall_time=time.time(), step=step)
         for tag, value in values.items():
             if isinstance(value, int | float):
-                record.summary.value.add(tag=tag, simple_value=value)
-        self.writer.add_event(record)
+                self.writer.add_scalar(tag, value, step)
+
+    def _mark_resume(self, step: int) -> None:
+        """TensorBoard drops what it has from this step on.
+
+        A second writer with `purge_step` would not do: its file can sort before the first one's.
+        """
+        from tensorboard.compat.proto import event_pb2
+
+        restart = event_pb2.SessionLog(status=event_pb2.SessionLog.START)
+        self.writer.file_writer.add_event(event_pb2.Event(session_log=restart), step)
 
     def _add(self, event: Event) -> None:
         step, section = event["step"], SECTIONS.get(event["event"])
         if event["event"] == "step":
-            if step <= self.last_step:  # A resume. On this mark TensorBoard drops what it has from that step on.
-                restart = self.proto.SessionLog(status=self.proto.SessionLog.START)
-                self.writer.add_event(self.proto.Event(wall_time=time.time(), step=step, session_log=restart))
+            if step <= self.last_step:
+                self._mark_resume(step)
             self.last_step = step
         if section:
             self._scalars(step, {f"{section}/{key}": value for key, value in event.items() if key != "step"})

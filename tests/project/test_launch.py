@@ -11,6 +11,7 @@ import train_gpt as gpt
 from golf import places
 from golf.errors import UserError
 from golf.launch import provision, start
+from golf.script.frozen import Script
 
 
 @pytest.fixture
@@ -120,3 +121,17 @@ def test_a_printed_golf_command_works_with_nothing_installed(tmp_path, monkeypat
     monkeypatch.chdir(places.ROOT if place == "the checkout" else tmp_path)
     done = subprocess.run(places.golf_command("--help"), shell=True, env={}, capture_output=True, text=True)
     assert done.stdout.startswith("usage: golf COMMAND")
+
+
+def test_run_sh_and_a_sweep_share_one_packed_copy(tmp_path, monkeypatch):
+    script = tmp_path / "train_gpt.py"
+    script.write_text("Config = dict\nclass UserError(Exception): pass\n")
+    monkeypatch.setattr(start, "SCRIPT", script)
+    env = {"PACK": "1", "OUT_DIR": str(tmp_path)}
+    packed = start.provide_script(env)
+    assert packed == Script(script, packed=True).frozen_path(tmp_path) != Script(script, False).frozen_path(tmp_path)
+    packed.write_text("# As another version of the minifier packed it.")
+    Script(script, packed=True).freeze(tmp_path)
+    assert start.provide_script(env).read_text().startswith("# As another")
+    script.write_text("edited = True\n")
+    assert start.provide_script(env) != packed

@@ -44,7 +44,8 @@ def test_variants_add_to_the_shared_settings_and_gates(tmp_path):
     assert (spec.slurm.time, spec.slurm.sbatch, spec.slurm.nodes) == ("90", ["--mem=0"], 1)
     assert plain.settings == {"MATRIX_LR": "0.02", "SWA_ENABLED": "0", "VE_LAYERS": "2,3"}
     assert faster.settings == {"MATRIX_LR": "0.04", "SWA_ENABLED": "0", "VE_LAYERS": ""}
-    assert plain.gates == {"val_bpb": Gate(1, 2.5), "steps": Gate(min=10)}
+    assert plain.gates == {"val_bpb": Gate(min=1, max=2.5), "steps": Gate(min=10)}
+    assert repr(plain.gates["steps"].min) == "10"  # A breach quotes it.
     assert (faster.name, faster.gates) == ("lr0.04", {"val_bpb": Gate(max=2), "steps": Gate(min=10)})
 
 
@@ -75,6 +76,13 @@ def test_a_spec_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("steps.min", "steps.least", "gates.steps.least"),
         ("steps.min", "steps", "needs a bound"),
         ("min = 1,", 'min = "1",', "must be numbers"),
+        ("min = 1,", "min = nan,", "must be numbers"),
+        ("min = 1,", "min = true,", "must be numbers"),
+        ("false", '"a\\u0000"', "settings.swa_enabled must be"),
+        ("time = 90", 'nodes = "2"', "slurm.nodes must be a whole number"),
+        ('["--mem=0"]', '"--mem=0"', "slurm.sbatch must be a list"),
+        ('["--mem=0"]', "1", "slurm.sbatch must be a list"),
+        ("gates.val_bpb.max", "gates.val_bbp.max", "variants.lr0.04.gates.val_bbp. Did you mean val_bpb"),
         ("min = 1,", "min = 3,", "min above max"),
         ("time = 90", 'time = "1h"', "not a time limit"),
         ("time = 90", "node = 2", "Did you mean nodes"),

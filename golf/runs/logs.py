@@ -43,6 +43,7 @@ class RunLog:
     data: dict[str, Any]
     result: dict[str, Any]
     curve: list[dict[str, Any]]  # The step lines, in the form of metrics.jsonl's events.
+    probes: dict[str, str]  # How the script's tests of its own model ended, as in {"causality": "ok"}.
     val_loss: float | None
     val_bpb: float | None
     val_tokens: int | None
@@ -181,6 +182,11 @@ def _curve(text: str) -> list[dict[str, Any]]:
     return events
 
 
+def _probes(text: str) -> dict[str, str]:
+    line = _last(r"^ *probes: (.*)", text) or ""
+    return dict(re.findall(r"(\w+):(\w+)", line))
+
+
 def _train_seconds(text: str, result: dict[str, Any]) -> float | None:
     # Step lines can be rounded to tenths of a minute, so the line that ends training comes first.
     logged = _durations(r"^ *stopping_early:.*train_time:", text) or _durations(r"\btrain_time:", text)
@@ -226,6 +232,7 @@ def parse_log(text: str, path: Path) -> RunLog:
         data=data,
         result=result,
         curve=curve,
+        probes=_probes(text),
         val_loss=val_loss,
         val_bpb=val_bpb,
         val_tokens=data.get("val_tokens") or _last_count(r"^ *(?:val_tokens|val_loader:.*\btokens):", text),

@@ -47,9 +47,12 @@ class Entry:
         stated = [(getattr(log, figure), log) for log in self.logs if getattr(log, figure) is not None]
         return max(stated, key=lambda pair: pair[0], default=None)
 
+    def names(self, logs: list[RunLog]) -> str:
+        return "the logs" if len(logs) == len(self.logs) else ", ".join(log.path.name for log in logs)
+
     def unstated(self, figure: str, words: str) -> Outcomes:
-        if silent := [log.path.name for log in self.logs if getattr(log, figure) is None]:
-            yield UNCHECKED, f"{words} is not in {'the logs' if len(silent) == len(self.logs) else ', '.join(silent)}"
+        if silent := [log for log in self.logs if getattr(log, figure) is None]:
+            yield UNCHECKED, f"{words} is not in {self.names(silent)}"
 
 
 def check_size(entry: Entry) -> Outcomes:
@@ -253,6 +256,15 @@ def check_readme(entry: Entry) -> Outcomes:
         yield WARNING, f"it does not give the logs' mean score, {mean:.5f}"
 
 
+def check_causality(entry: Entry) -> Outcomes:
+    """The script probes its own model before it runs. One that fails never scores, so no log can show a fault."""
+    if unprobed := [log for log in entry.logs if log.probes.get("causality") != "ok"]:
+        yield UNCHECKED, f"not checked: there is no `causality:ok` from the script's probes in {entry.names(unprobed)}"
+        return
+    outcomes = dict.fromkeys(f"{probe}:{outcome}" for log in entry.logs for probe, outcome in log.probes.items())
+    yield OK, f"each run's probe found no logit that depends on a later token ({' '.join(outcomes)})"
+
+
 def check_method(entry: Entry) -> Outcomes:
     yield UNCHECKED, "causality, scoring before adapting and validation leaks need a reading of the code and data"
 
@@ -267,6 +279,7 @@ CHECKS: dict[str, Callable[[Entry], Outcomes]] = {
     "bytes": check_bytes,
     "submission": check_submission,
     "readme": check_readme,
+    "causality": check_causality,
     "method": check_method,
 }
 

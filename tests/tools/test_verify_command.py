@@ -92,6 +92,30 @@ def test_one_changed_file(tmp_path, capfd, name, text, faults, warnings):
     assert verdict(capfd, folder) == (faults, warnings)
 
 
+PROBES = "probes: causality:ok determinism:ok gradients:ok export:ok\n"
+
+
+@pytest.mark.parametrize(
+    ("openings", "status", "words"),
+    [
+        ([PROBES] * 3, "ok", "(causality:ok determinism:ok gradients:ok export:ok)"),
+        ([PROBES, PROBES, PROBES.replace("gradients:ok", "gradients:dead")], "ok", "gradients:dead"),
+        (["probes: causality:ok determinism:ok\n"] * 3, "ok", "(causality:ok determinism:ok)"),
+        ([""] * 3, "unchecked", "in the logs"),
+        ([PROBES, "", PROBES], "unchecked", "in train_seed2.log"),
+        (["probes: determinism:ok\n"] * 3, "unchecked", "not checked"),
+        ([f'import os\n"""\n{PROBES}"""\n{"=" * 100}\n'] * 3, "unchecked", "not checked"),  # Only its source says so.
+    ],
+)
+def test_causality_passes_when_each_log_has_the_probe(tmp_path, capfd, openings, status, words):
+    folder = write_entry(tmp_path / "e")
+    for path, opening in zip(sorted(folder.glob("*.log")), openings):
+        path.write_text(opening + path.read_text())
+    [row] = [row for row in as_rows(verify(folder)) if row["check"] == "causality"]
+    assert row["status"] == status and words in row["message"]
+    assert verdict(capfd, folder) == ([], [])
+
+
 def test_the_script_is_not_run(tmp_path, capfd):
     folder = write_entry(tmp_path / "e")
     (folder / "train_gpt.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')\n")

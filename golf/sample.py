@@ -1,6 +1,7 @@
 """Generate text from a model.bin or a weights.pt, on the CPU. It stops early where the model ends the document.
 
 golf sample logs/cpu_s1337 --prompt "The function returns"
+golf sample logs/fork_s1337 --script logs/fork_s1337/train_gpt.py
 """
 
 import argparse
@@ -8,9 +9,11 @@ import hashlib
 import json
 import math
 import re
-from collections.abc import Iterator
+import sys
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from pathlib import Path
+from types import ModuleType
 
 import numpy as np
 import torch
@@ -18,9 +21,44 @@ import torch
 import train_gpt as gpt
 from golf.data.tokenizers.decode import CaseOpsDecoder, Decoder, decoder_for
 from golf.data.tokenizers.encode import Job
-from golf.errors import UserError
+from golf.errors import UserError, user_errors
+from golf.places import golf_command
+from golf.script.frozen import load_script
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A young model emits them, and a terminal would obey.
+Softcap = Callable[[torch.Tensor, float], torch.Tensor]
+
+
+def _other_script_beside(model_path: Path) -> Path | None:
+    """A run keeps a copy of its script. It is only compared, never run: a model may come from anyone."""
+    beside = model_path.with_name("train_gpt.py")
+    differs = beside.is_file() and beside.read_bytes() != Path(gpt.__file__).read_bytes()
+    return beside if differs else None
+
+
+def _command_with(script: Path, args: argparse.Namespace) -> str:
+    """The user's own command, with --script added."""
+    parser = argparse.ArgumentParser()
+    add_arguments(parser)
+    defaults = vars(parser.parse_args(["MODEL"]))
+    given = {name: value for name, value in vars(args).items() if name != "model" and value != defaults[name]}
+    options = [f"--{name.replace('_', '-')}={value}" for name, value in given.items()]
+    return golf_command("sample", args.model, *options, "--script", script)
+
+
+def open_model(script: ModuleType, path: Path, args: argparse.Namespace) -> tuple[gpt.GPT, gpt.Json]:
+    other = _other_script_beside(path) if path.is_file() and not args.script else None
+    if not other:
+        return script.load_model(path)
+    advice = f"If you trust that script, run: {_command_with(other, args)}"
+    try:
+        loaded = script.load_model(path)
+    except user_errors():
+        raise UserError(
+            f"{path} does not open with golf's train_gpt.py, and {other} differs from it. {advice}"
+        ) from None
+    print(f"warning: {other} differs from golf's train_gpt.py, so the text may be wrong. {advice}", file=sys.stderr)
+    return loaded
 
 
 def _likely_places(model_path: Path, name: str) -> Iterator[Path]:
@@ -63,11 +101,11 @@ def choose(logits: torch.Tensor, temperature: float, top_k: int, generator: torc
 
 
 @torch.inference_mode()
-def generate(model: gpt.GPT, opening: list[int], args: argparse.Namespace) -> list[int]:
+def generate(model: gpt.GPT, softcap: Softcap, opening: list[int], args: argparse.Namespace) -> list[int]:
     ids, generator = list(opening), torch.Generator().manual_seed(args.seed)
     for _ in range(args.tokens):
-        logits = model(torch.tensor([ids[-model.cfg.eval_seq_len :]]), last=1)[0, -1]
-        token = choose(gpt.softcap(logits, model.cfg.logit_softcap), args.temperature, args.top_k, generator)
+        logits = model(torch.tensor([ids[-model.cfg.eval_seq_len :]]))[0, -1]
+        token = choose(softcap(logits, model.cfg.logit_softcap), args.temperature, args.top_k, generator)
         if token == model.bos_id:
             break
         ids.append(token)
@@ -84,6 +122,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("--top-k", type=int, default=50, metavar="N", help="0 draws from all (default: %(default)s)")
     parser.add_argument("--seed", type=int, default=0, metavar="N", help="of the draws (default: %(default)s)")
     parser.add_argument("--tokenizer", type=Path, metavar="FILE", help="default: the run's, or its like under data/")
+    parser.add_argument(
+        "--script", type=Path, metavar="PATH", help="run this train_gpt.py, a fork's, to open the model"
+    )
 
 
 def run(args: argparse.Namespace) -> int:
@@ -91,9 +132,10 @@ def run(args: argparse.Namespace) -> int:
         if not 0 <= getattr(args, name) < (2**63 if name == "seed" else math.inf):
             raise UserError(f"--{name.replace('_', '-')} is {getattr(args, name)}; it must be a number from 0 up.")
     path = args.model / "model.bin" if args.model.is_dir() else args.model
-    model, trained_with = gpt.load_model(path)
+    script = load_script(args.script, ["load_model", "softcap"]) if args.script else gpt
+    model, trained_with = open_model(script, path, args)
     tokenizer = find_tokenizer(args.tokenizer, path, trained_with)
     decoder = decoder_for(tokenizer)
-    ids = generate(model, opening_ids(args.prompt, tokenizer, decoder, model), args)
+    ids = generate(model.eval(), script.softcap, opening_ids(args.prompt, tokenizer, decoder, model), args)
     print(CONTROL.sub("\ufffd", decoder(ids).decode(errors="replace")))
     return 0

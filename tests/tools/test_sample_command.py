@@ -1,4 +1,5 @@
 import shutil
+import subprocess
 from argparse import Namespace
 from itertools import takewhile
 from pathlib import Path
@@ -7,8 +8,8 @@ import pytest
 import sentencepiece
 import torch
 from entries import golf, refusal
-from real_runs import copy_of_runs
-from support import random_model, tiny_config
+from real_runs import copy_of_runs, edit
+from support import process_env, random_model, tiny_config
 
 import train_gpt as gpt
 from golf.data.tokenizers.decode import decoder_for
@@ -56,10 +57,10 @@ def test_text_can_outgrow_the_context_and_ends_at_a_document_marker():
         random_model(tiny_config(EVAL_SEQ_LEN=4, EVAL_STRIDE=4)),
         Namespace(seed=0, tokens=6, temperature=0, top_k=0),
     )
-    ids = generate(model, [5] * 100, args)  # Longer than the rotary table.
+    ids = generate(model, gpt.softcap, [5] * 100, args)  # Longer than the rotary table.
     assert len(ids) == 106
     model.bos_id = ids[100]
-    assert generate(model, [5] * 100, args) == [5] * 100
+    assert generate(model, gpt.softcap, [5] * 100, args) == [5] * 100
 
 
 def test_the_tokenizer_is_found_by_its_hash(run, dataset, capfd):
@@ -71,9 +72,71 @@ def test_the_tokenizer_is_found_by_its_hash(run, dataset, capfd):
     assert sample(capfd, alone) == text
 
 
+# A fork whose model has one more tensor.
+FORK = """
+_init = GPT.__init__
+
+
+def _init_with_gain(self, *args, **options):
+    _init(self, *args, **options)
+    self.fork_gain = torch.nn.Parameter(torch.ones(3))
+
+
+GPT.__init__ = _init_with_gain
+"""
+# A fork that prefers the least likely tokens. It has only the two public names, so it is quick to pack.
+SMALL_FORK = """
+import train_gpt
+
+__all__ = ["load_model", "softcap"]
+
+
+def load_model(path):
+    return train_gpt.load_model(path)
+
+
+def softcap(logits, cap):
+    return -logits
+"""
+
+
+def test_a_forks_model_opens_with_the_command_that_the_error_gives(run, capfd):
+    text = sample(capfd, run / "weights.pt", "--prompt", "It's a")
+    saved = gpt.load_state(run / "weights.pt", "golf-weights")
+    saved["weights"]["fork_gain"] = torch.ones(3)
+    gpt.save_state(run / "weights.pt", "golf-weights", saved)
+    edit(run / "train_gpt.py", '\nif __name__ == "__main__":', f'{FORK}\nif __name__ == "__main__":')
+    error = refusal(capfd, "sample", run / "weights.pt", "--tokens", 12, "--prompt", "It's a")
+    command = error.partition("run: ")[2]
+    assert command.endswith(f"--script {run / 'train_gpt.py'}\n") and "damaged" not in error
+    done = subprocess.run(command, shell=True, env=process_env({}), capture_output=True, text=True)
+    assert (done.returncode, done.stdout, done.stderr) == (0, text, "")
+
+
+def test_a_script_that_was_not_named_is_warned_of_and_never_run(run, capfd):
+    status, text, warning = golf(capfd, "sample", run, "--tokens", 12)
+    assert (status, warning) == (0, "")
+    (run / "train_gpt.py").write_text("open('ran', 'w')\n")
+    status, again, warning = golf(capfd, "sample", run, "--tokens", 12)
+    assert (status, again) == (0, text) and not Path("ran").exists()
+    assert warning.startswith("warning: ") and warning.endswith(f"--script {run / 'train_gpt.py'}\n")
+
+
+def test_the_named_scripts_softcap_is_used_whether_readable_or_packed(run, capfd):
+    Path("fork.py").write_text(SMALL_FORK)
+    assert golf(capfd, "pack", "fork.py", "--out", "packed.py")[0] == 0
+    assert (
+        sample(capfd, run, "--script", "fork.py") == sample(capfd, run, "--script", "packed.py") != sample(capfd, run)
+    )
+
+
 def test_bad_input(run, capfd):
     assert "not a model.bin" in refusal(capfd, "sample", run / "result.json")
     assert "--temperature is nan" in refusal(capfd, "sample", run, "--temperature", "nan")
+    assert "nowhere.py: No such file" in refusal(capfd, "sample", run, "--script", "nowhere.py")
+    Path("empty.py").touch()
+    assert "has no load_model and softcap" in refusal(capfd, "sample", run, "--script", "empty.py")
+    assert "not a model.bin" in refusal(capfd, "sample", run / "result.json", "--script", run / "train_gpt.py")
     assert "--top-k is -1" in refusal(capfd, "sample", run, "--top-k", -1)
 
 

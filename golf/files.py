@@ -28,10 +28,9 @@ def write_whole(path: Path, content: bytes) -> None:
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}.{os.getpid()}.partial")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
-            os.fsync(file.fileno())
+        partial.write_bytes(content)
+        with partial.open("r+b") as written:
+            os.fsync(written)  # Or the new name could reach the disk before the content.
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)

@@ -7,17 +7,8 @@ from pathlib import Path
 
 from filelock import FileLock, Timeout
 
-from golf.data.layout import (
-    DATASET_FORMAT,
-    HEADER_BYTES,
-    INCOMPLETE,
-    MANIFEST,
-    Json,
-    find_shards,
-    read_json,
-    read_state,
-    write_json,
-)
+from golf.data import layout
+from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, Json, read_json, read_state, write_json
 from golf.data.progress import note
 from golf.errors import UserError
 
@@ -39,12 +30,12 @@ class Staging:
         if not self.progress:
             shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(exist_ok=True)
-        if not find_shards(self.out):  # A data set that is being replaced stays usable until the end.
+        if not layout.find_shards(self.out):  # A data set that is being replaced stays usable until the end.
             self._mark_incomplete()
 
     def _intact(self) -> bool:
         """Whether every token that the progress file counts is still on disk."""
-        held = sum(path.stat().st_size - HEADER_BYTES for path in find_shards(self.folder, "train")) // 2
+        held = sum(path.stat().st_size - layout.HEADER_BYTES for path in layout.find_shards(self.folder, "train")) // 2
         return self.is_whole() or held >= self.progress.get("train", {}).get("tokens", 0)
 
     def _mark_incomplete(self) -> None:
@@ -61,7 +52,7 @@ class Staging:
         """Safe to repeat after a crash at any point, since the manifest moves last."""
         manifest = read_json(self.folder / MANIFEST, DATASET_FORMAT)
         self._mark_incomplete()
-        for path in find_shards(self.out):
+        for path in layout.find_shards(self.out):
             if path.name not in manifest["shards"]:
                 path.unlink()
         for name in (*manifest["shards"], manifest["tokenizer"]["file"], MANIFEST):

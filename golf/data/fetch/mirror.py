@@ -10,22 +10,12 @@ from typing import NamedTuple, TypeVar
 import huggingface_hub.utils
 from filelock import FileLock, Timeout
 
+from golf.data import layout
 from golf.data.fetch import hub
 from golf.data.fetch.listing import LISTING, read_listing
 from golf.data.fetch.space import check_space
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, RAW_TEXT, Variant
-from golf.data.layout import (
-    DATASET_FORMAT,
-    HEADER_BYTES,
-    INCOMPLETE,
-    MANIFEST,
-    Json,
-    find_shards,
-    hash_file,
-    read_state,
-    shard_name,
-    write_json,
-)
+from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, Json, hash_file, read_state, write_json
 from golf.data.progress import note, progress
 from golf.data.script import script
 from golf.errors import UserError
@@ -95,9 +85,9 @@ class Mirror:
         if asked is not None and asked > hosted:
             raise UserError(f"{self.variant.dataset} has {hosted} training shards. Ask for at most that many.")
         kinds = ("val", "val_bytes") if self.variant.has_sidecar else ("val",)
-        names = [shard_name(kind, index) for kind in kinds for index in range(self.listing["files_val"])]
-        train = [shard_name("train", index) for index in range(hosted)]
-        present = {path.name for path in find_shards(self.folder)}
+        names = [layout.shard_name(kind, index) for kind in kinds for index in range(self.listing["files_val"])]
+        train = [layout.shard_name("train", index) for index in range(hosted)]
+        present = {path.name for path in layout.find_shards(self.folder)}
         if strangers := present.difference(names, train):
             raise UserError(f"{self.folder / min(strangers)} is not part of the hosted data set. Move it away.")
         wanted = DEFAULT_TRAIN_SHARDS if asked is None else asked
@@ -214,7 +204,7 @@ class Mirror:
                 "train": {"documents": [held_out, held_out + self.listing["docs_train"]], "source_bytes": None},
             },
             "shards": {
-                name: {"tokens": (entry["stamp"][0] - HEADER_BYTES) // 2, "sha256": entry["sha256"]}
+                name: {"tokens": (entry["stamp"][0] - layout.HEADER_BYTES) // 2, "sha256": entry["sha256"]}
                 for name, entry in entries.items()
             },
             "source": {"repo": self.variant.repo, "commit": self.listing["commit"]},
@@ -237,7 +227,7 @@ class Mirror:
 
     def top_up(self, train_shards: int) -> None:
         """Add training shards to a usable set, up to this many or all. It stays usable wherever this stops."""
-        if self.listing and len(find_shards(self.folder, "train")) >= self.listing["files_train"]:
+        if self.listing and len(layout.find_shards(self.folder, "train")) >= self.listing["files_train"]:
             return
         hub.check_reachable(self.variant.repo, LISTING)
         with self._alone():

@@ -8,21 +8,13 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
+from golf.data import layout
 from golf.data.build import command as build
 from golf.data.build.staging import WORK_FOLDER, locked
 from golf.data.fetch.mirror import Mirror, Options
 from golf.data.fetch.space import check_space
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, RAW_TEXT, RAW_VAL_DOCS, VARIANTS
-from golf.data.layout import (
-    DATASET_FORMAT,
-    HEADER_BYTES,
-    INCOMPLETE,
-    MANIFEST,
-    Json,
-    find_shards,
-    hash_file,
-    read_state,
-)
+from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, Json, hash_file, read_state
 from golf.data.progress import note
 from golf.data.script import script
 from golf.data.tokenizers.decode import decoder_for
@@ -81,7 +73,7 @@ def _earlier_build(out: Path) -> Json:
     if ours.items() <= recipe.items() and isinstance(recipe.get("train_shards", ""), int | None):
         return manifest
     being_moved_in = (out / WORK_FOLDER / MANIFEST).exists()
-    if ((out / MANIFEST).exists() or find_shards(out)) and not being_moved_in:
+    if ((out / MANIFEST).exists() or layout.find_shards(out)) and not being_moved_in:
         raise UserError(
             f"{out} holds data that this command did not build, or a damaged {MANIFEST}. "
             "Move it, or choose another --data-dir."
@@ -92,7 +84,7 @@ def _earlier_build(out: Path) -> Json:
 def _is_sound(out: Path, manifest: Json, rehash: bool) -> bool:
     gpt = script()
     try:
-        gpt.read_manifest(out, {path: gpt.shard_length(path) for path in find_shards(out)})
+        gpt.read_manifest(out, {path: gpt.shard_length(path) for path in layout.find_shards(out)})
     except user_errors():
         return False
     if (out / INCOMPLETE).exists():
@@ -105,8 +97,8 @@ def _is_sound(out: Path, manifest: Json, rehash: bool) -> bool:
 
 def _bytes_to_build(out: Path, train_shards: int) -> int:
     shards = min(train_shards, MOST_SHARDS) + 1  # The validation split fits in one.
-    written = sum(path.stat().st_size for path in find_shards(out / WORK_FOLDER))
-    return max(0, shards * (HEADER_BYTES + 2 * SHARD_TOKENS) - written)
+    written = sum(path.stat().st_size for path in layout.find_shards(out / WORK_FOLDER))
+    return max(0, shards * (layout.HEADER_BYTES + 2 * SHARD_TOKENS) - written)
 
 
 def _build(text: Path, vocabulary: Path, out: Path, train_shards: int, workers: int | None) -> None:

@@ -3,7 +3,7 @@ from entries import OFFICIAL_BYTES, golf, golf_json, log_text, refusal, write_en
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from golf.verify import verify
+from golf.submit.verify import as_rows, verify
 
 
 def verdict(capfd, folder):
@@ -65,7 +65,7 @@ def test_each_limit(tmp_path, capfd, change, faults, warnings):
 )
 def test_submission_json_against_the_logs(tmp_path, claims, status):
     findings = verify(write_entry(tmp_path / "e", claims=claims))
-    assert {finding.status for finding in findings if finding.check == "submission"} - {"ok"} == {status} - {"ok"}
+    assert {row["status"] for row in as_rows(findings) if row["check"] == "submission"} - {"ok"} == {status} - {"ok"}
 
 
 @pytest.mark.parametrize(
@@ -90,6 +90,30 @@ def test_one_changed_file(tmp_path, capfd, name, text, faults, warnings):
     folder = write_entry(tmp_path / "e")
     (folder / name).write_bytes(text.encode())
     assert verdict(capfd, folder) == (faults, warnings)
+
+
+PROBES = "probes: causality:ok determinism:ok gradients:ok export:ok\n"
+
+
+@pytest.mark.parametrize(
+    ("openings", "status", "words"),
+    [
+        ([PROBES] * 3, "ok", "(causality:ok determinism:ok gradients:ok export:ok)"),
+        ([PROBES, PROBES, PROBES.replace("gradients:ok", "gradients:dead")], "ok", "gradients:dead"),
+        (["probes: causality:ok determinism:ok\n"] * 3, "ok", "(causality:ok determinism:ok)"),
+        ([""] * 3, "unchecked", "in the logs"),
+        ([PROBES, "", PROBES], "unchecked", "in train_seed2.log"),
+        (["probes: determinism:ok\n"] * 3, "unchecked", "not checked"),
+        ([f'import os\n"""\n{PROBES}"""\n{"=" * 100}\n'] * 3, "unchecked", "not checked"),  # Only its source says so.
+    ],
+)
+def test_causality_passes_when_each_log_has_the_probe(tmp_path, capfd, openings, status, words):
+    folder = write_entry(tmp_path / "e")
+    for path, opening in zip(sorted(folder.glob("*.log")), openings):
+        path.write_text(opening + path.read_text())
+    [row] = [row for row in as_rows(verify(folder)) if row["check"] == "causality"]
+    assert row["status"] == status and words in row["message"]
+    assert verdict(capfd, folder) == ([], [])
 
 
 def test_the_script_is_not_run(tmp_path, capfd):
@@ -119,7 +143,7 @@ KEYS = st.sampled_from(["track", "val_bpb", "val_bpb_std", "val_bytes", "bytes_t
 @given(st.dictionaries(KEYS, JSON))
 def test_no_claim_hides_a_broken_limit(tmp_path_factory, claims):
     findings = verify(write_entry(tmp_path_factory.mktemp("claims") / "e", claims=claims, size=16_000_001))
-    assert ("size", "fault") in {(finding.check, finding.status) for finding in findings}
+    assert ("size", "fault") in {(row["check"], row["status"]) for row in as_rows(findings)}
 
 
 @pytest.mark.parametrize(

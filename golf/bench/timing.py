@@ -11,7 +11,7 @@ from pathlib import Path
 import torch
 
 import train_gpt as gpt
-from golf.console import add_json_flag, format_table, print_json
+from golf.console import add_json_flag, format_table, positive, print_json
 
 # Dense bfloat16 FLOP/s from the makers' data sheets; the first key found in the device's name counts.
 PEAK_FLOPS = {
@@ -23,12 +23,6 @@ PEAK_FLOPS = {
     "A100": 312e12,
     "RTX 4090": 165e12,
 }
-
-
-def positive(text: str) -> int:
-    if not text.isdecimal() or int(text) < 1:
-        raise argparse.ArgumentTypeError(f"{text} is not a whole number above 0")
-    return int(text)
 
 
 def add_timing_arguments(parser: argparse.ArgumentParser, repeats: int) -> None:

@@ -76,9 +76,9 @@ Weights = dict[str, Tensor]
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 # Each knob is declared once, with its scope, its base value and its range. The upper-cased name is its variable.
-# Base values leave every optional part off, and a recipe adds to them. Give a new knob a base that changes nothing:
-# files that were saved before it existed are read with that. A size, count or threshold of 0, or an empty list of
-# layers, turns its part off.
+# Base values leave every optional part off. A recipe adds to them, so a plain run's value is WINDOW's if that has one.
+# Give a new knob a base that changes nothing: files that were saved before it existed are read with that. A size,
+# count or threshold of 0, or an empty list of layers, turns its part off.
 
 
 def knob(scope: str, base: Any, low: float = -(2**62), high: float = 2**62, choices: Sequence[str] = ()) -> Any:
@@ -1029,10 +1029,11 @@ class Trainer:
         self.step = 0
         self.seconds = 0.0  # On the clock, as the ranks last agreed.
         self.cursor = (0, 0)  # The place in the data.
-        self.qat_grid: float | None = None  # The export's coarseness, found when late QAT starts.
+        # Late quantisation-aware training (QAT) rounds to int6 less this many bits. It is found when that starts.
+        self.qat_grid: float | None = None
 
     def batches(self, blocks: np.ndarray, plan: Plan) -> list[Batch]:
-        """This rank's microbatches of a step's text, which every rank holds whole."""
+        """This rank's microbatches of a step's text, which every rank holds whole. MIX_LAYOUT deals its sequences."""
         job, microbatches = step_layout(self.job, plan.seq_len)
         return [cut_batch(job, blocks, positions, self.model.mask_id) for positions in microbatches]
 
@@ -1080,7 +1081,8 @@ class Loop:
         while trainer.step < cfg.iterations:
             if out_of_time(cfg, trainer.seconds, monitor.pace.steps):
                 return "wallclock_cap"
-            plan = plan_step(cfg, trainer.step, monitor.expected_seconds(np.median))
+            seconds = monitor.expected_seconds(np.median)  # A GPU's last steps are not yet in `trainer.seconds`.
+            plan = plan_step(cfg, trainer.step, seconds)
             if plan.qat and trainer.qat_grid is None:
                 if monitor.find_qat_grid(grid_search):
                     continue  # That took time.
@@ -1113,9 +1115,9 @@ class Loop:
         self.monitor.add(plan, torch.cat([loss[None], norms]), began, computed, waited=time.perf_counter() - asked)
 
 
-# ======================================================================================================================
+# ......................................................................................................................
 # That is all of training. You can stop reading here.
-# ======================================================================================================================
+# ......................................................................................................................
 
 # ---- Evaluation ------------------------------------------------------------------------------------------------------
 # Every mode is a list of spans that covers each target once. Target i is token i + 1, predicted at position i.

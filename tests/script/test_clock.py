@@ -10,6 +10,7 @@ from support import FRONTIER, tiny_config, tiny_env, train
 import train_gpt as gpt
 
 ENDLESS = {"ITERATIONS": 9000, "WARMDOWN_ITERS": 40}
+ONE_LAYER = {"NUM_LAYERS": 1, "VE_ENABLED": 0, "WINDOW_ATTN_SIZE": 0, "EVAL_MODE": "plain"}
 
 
 @pytest.fixture
@@ -148,7 +149,7 @@ def test_data_that_repeats_gets_a_warning(dataset, tmp_path, model_time, capsys,
     model_time(lambda _: 0.1)
     held = sum(map(gpt.shard_length, dataset.glob("fineweb_train_*")))
     batch = held // 5 // 512 * 512
-    train(dataset, tmp_path, TRAIN_BATCH_TOKENS=batch, MICRO_BATCH_TOKENS=batch, USE_GPTQ=0, **settings)
+    train(dataset, tmp_path, TRAIN_BATCH_TOKENS=batch, MICRO_BATCH_TOKENS=batch, USE_GPTQ=0, **ONE_LAYER | settings)
     log = capsys.readouterr().out
     warning = f"the data repeats: about {steps} steps make {steps * batch / held:.1f} passes over 3 training shard(s)"
     assert log.count("the data repeats") == log.count(warning) == bool(steps)

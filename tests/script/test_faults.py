@@ -147,7 +147,7 @@ def test_a_full_disk_keeps_the_last_checkpoint_and_does_not_end_the_run(
         return real_open(path, mode, *args, **kwargs)
 
     monkeypatch.setattr(gpt.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(gpt, "warm_up", lambda trainer: (monkeypatch.setattr(Path, "open", full), warm_up(trainer)))
+    monkeypatch.setattr(gpt, "warm_up", lambda trainer: (monkeypatch.setattr(Path, "open", full), warm_up(trainer))[1])
     assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=out, **SAVING)) == 0
     assert "No space left on device); earlier checkpoints are kept" in capsys.readouterr().out
     assert (out / "run/checkpoint_00000002.pt").read_bytes() == good and not list(out.glob("run/*.partial"))

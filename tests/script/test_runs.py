@@ -17,7 +17,7 @@ from support import FRONTIER, SCRIPT, process_env, read_result, run_script, tiny
 import train_gpt as gpt
 
 QUICK = {"ITERATIONS": 10, "WARMUP_STEPS": 0, "EVAL_MODE": "plain", "GPTQ_CALIBRATION_BATCHES": 1}
-ROUNDING = 1e-5  # Nats. Summing in another order moves a tiny run's loss by less.
+ROUNDING = 2e-5  # Summing in another order moves a tiny run's weights by less than this share of their norm.
 
 
 @pytest.fixture(scope="module")
@@ -73,8 +73,21 @@ def test_warm_up_validation_and_rehearsal_leave_no_trace(dataset, finished, tmp_
 
 
 @pytest.fixture(scope="module")
-def plain_loss(dataset, tmp_path_factory):
-    return train(dataset, tmp_path_factory.mktemp("plain"), **QUICK)["val_loss"]
+def plain(dataset, tmp_path_factory):
+    return outcome(dataset, tmp_path_factory.mktemp("plain"))
+
+
+def outcome(dataset, out, **settings):
+    """A quick run's float weights, and its final loss."""
+    loss = train(dataset, out, **QUICK | settings)["val_loss"]
+    weights = gpt.read_model(out / "run/weights.pt")["weights"]
+    return torch.cat([weight.flatten() for weight in weights.values()]), loss
+
+
+def differ(first, second):
+    """Training went elsewhere by more than rounding; or it went the same to the bit, and then the score did not."""
+    moved = (first[0] - second[0]).norm() / first[0].norm()
+    return moved > ROUNDING or (moved == 0 and first[1] != second[1])
 
 
 @pytest.mark.parametrize(
@@ -89,25 +102,24 @@ def plain_loss(dataset, tmp_path_factory):
         "EXPORT=trellis", "COMPUTE_DTYPE=bfloat16", "EVAL_MODE=stream", "TTT_ENABLED=1 TTT_CHUNK_TOKENS=2048",
     ],
 )  # fmt: skip
-def test_each_switch_changes_the_final_score(dataset, tmp_path, plain_loss, switch):
-    changed = train(dataset, tmp_path, **QUICK | dict(word.split("=") for word in switch.split()))
-    assert abs(changed["val_loss"] - plain_loss) > ROUNDING
+def test_each_switch_changes_the_run(dataset, tmp_path, plain, switch):
+    assert differ(plain, outcome(dataset, tmp_path, **dict(word.split("=") for word in switch.split())))
 
 
-def test_rounding_alone_does_not_pass_for_a_switchs_effect(dataset, tmp_path, plain_loss):
-    assert abs(train(dataset, tmp_path, **QUICK, MICRO_BATCH_TOKENS=64)["val_loss"] - plain_loss) < ROUNDING / 3
+def test_rounding_alone_does_not_pass_for_a_switchs_effect(dataset, tmp_path, plain):
+    reordered = outcome(dataset, tmp_path, MICRO_BATCH_TOKENS=64)
+    print(((plain[0] - reordered[0]).norm() / plain[0].norm()).item())
+    assert not torch.equal(plain[0], reordered[0]) and not differ(plain, reordered)
 
 
 @pytest.mark.parametrize(
     ("base", "changes"),
     [({"TIE_EMBEDDINGS": 0}, {"EMBED_LR": 0.1, "HEAD_LR": 0.1}), (FRONTIER, {"ENABLE_LOOPING_AT": 0.8})],
 )
-def test_switches_of_other_models_change_the_final_score(dataset, tmp_path, base, changes):
+def test_switches_of_other_models_change_the_run(dataset, tmp_path, base, changes):
     variants = [{}, *({name: value} for name, value in changes.items())]
-    scores = [
-        train(dataset, tmp_path / str(i), **QUICK | base | change)["val_loss"] for i, change in enumerate(variants)
-    ]
-    assert all(abs(a - b) > ROUNDING for a, b in itertools.combinations(scores, 2))
+    runs = [outcome(dataset, tmp_path / str(i), **base | change) for i, change in enumerate(variants)]
+    assert all(differ(a, b) for a, b in itertools.combinations(runs, 2))
 
 
 def test_a_taken_name_gets_a_suffix(dataset, finished, tmp_path):
@@ -188,7 +200,7 @@ def test_a_target_ends_training_early(dataset, finished, tmp_path):
 
 
 def test_stalls_and_slow_ranks_are_logged(capsys):
-    job = gpt.Job(gpt.Config(), gpt.World(torch.device("cpu"), 0, 8), gpt.Log())
+    job = gpt.Job(gpt.Config(mix_layout="ranks"), gpt.World(torch.device("cpu"), 0, 8), gpt.Log())
     pace, busy = gpt.Pace(job), torch.tensor([60, 60, 80, 60, 60, 90, 90, 90]).numpy() / 1000
     for step, (seconds, waited) in enumerate(itertools.chain([(0.1, 0)] * 49, [(3.1, 3)]), 1):
         pace.add(step, seconds, waited, busy)

@@ -4988,6 +4988,7 @@ def main(env: Mapping[str, str] = os.environ) -> int:
 
 if __name__ == "__main__":
     if {"-h", "--help"} & set(sys.argv):
+        signal.signal(signal.SIGPIPE, signal.SIG_DFL)  # `| head` is no error.
         print(usage())
         sys.exit()
     if sys.argv[1:]:

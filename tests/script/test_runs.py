@@ -108,7 +108,6 @@ def test_each_switch_changes_the_run(dataset, tmp_path, plain, switch):
 
 def test_rounding_alone_does_not_pass_for_a_switchs_effect(dataset, tmp_path, plain):
     reordered = outcome(dataset, tmp_path, MICRO_BATCH_TOKENS=64)
-    print(((plain[0] - reordered[0]).norm() / plain[0].norm()).item())
     assert not torch.equal(plain[0], reordered[0]) and not differ(plain, reordered)
 
 

@@ -1538,9 +1538,14 @@ class Lora(Evaluator):
 
     def work(self, tokens: np.ndarray) -> float:
         size = self.cfg.ttt_chunk_size
+        total = float(self.frozen.rows * self.frozen.length)  # The batch that `Budget` times.
         documents = split_documents(tokens, self.model.bos_id)[:: self.job.world.size]
-        reaches = (np.arange(span.start, span.end, size) - span.start + size for span in documents)
-        return sum(float(reach.clip(max=self.cfg.eval_seq_len).sum()) for reach in reaches)
+        for at in range(0, len(documents), self.rows):
+            lengths = np.array([span.end - span.start for span in documents[at : at + self.rows]])
+            done = np.arange(0, lengths[0], size)
+            rows = (lengths[:, None] > done).sum(0).clip(min=min(2, self.rows))
+            total += float(rows @ (done + size).clip(max=self.cfg.eval_seq_len))
+        return total
 
     def rehearsal_tokens(self) -> np.ndarray:
         """On each rank, one document goes on after the others have ended."""

@@ -384,7 +384,8 @@ class Norm(torch.autograd.Function):
 
 def norm(x: Tensor, gain: float = 1.0) -> Tensor:
     if x.dtype == torch.float32:  # torch's own also has second derivatives, and torch 2.11 miscompiles ours here.
-        return gain * F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+        out = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
+        return out if gain == 1 else gain * out
     return Norm.apply(x, gain)
 
 
@@ -444,8 +445,8 @@ def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor
 def remove_own_value(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
     """XSA: take from each head's output its part along the value of the same position. Then apply gate [B, T, H]."""
     grouped = y.unflatten(2, (v.size(2), -1))
-    own = v[:, :, :, None].expand_as(grouped)
-    share = (grouped * own).mean(-1, keepdim=True) / ((own * own).mean(-1, keepdim=True) + NORM_EPS)
+    own = v[:, :, :, None]
+    share = (grouped * own).sum(-1, keepdim=True) / (own.square().sum(-1, keepdim=True) + NORM_EPS * v.size(-1))
     return (grouped - share * own).flatten(2, 3) * gate[..., None]
 
 

@@ -1102,7 +1102,8 @@ class Loop:
 
     def step(self, plan: Plan) -> None:
         """Queue one step on the device, and load the next one's text while it works."""
-        trainer, world = self.trainer, self.trainer.job.world
+        trainer = self.trainer
+        world = self.trainer.job.world
         self.plan = plan
         self.monitor.announce(plan)
         blocks, trainer.cursor = self.upcoming
@@ -1511,7 +1512,8 @@ class Lora(Evaluator):
 
     def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
         """Score a chunk of each document, then take a step. After each, yield what is left of the documents."""
-        cfg, size = self.cfg, self.cfg.ttt_chunk_size
+        cfg = self.cfg
+        size = self.cfg.ttt_chunk_size
         for module in adapted.modules():
             if isinstance(module, Adapter):
                 module.reset()
@@ -1550,7 +1552,8 @@ class Lora(Evaluator):
 
     def rehearsal_tokens(self) -> np.ndarray:
         """On each rank, one document goes on after the others have ended."""
-        cfg, ranks = self.cfg, self.job.world.size
+        cfg = self.cfg
+        ranks = self.job.world.size
         lengths = [cfg.eval_seq_len + 2 * cfg.ttt_chunk_size] * ranks + [cfg.eval_seq_len] * (self.rows - 1) * ranks
         starts = np.cumsum([0, *lengths])
         tokens = random_tokens(cfg, self.model.bos_id, starts[-1] + 1, 0)
@@ -2763,7 +2766,8 @@ def time_operation(function: Callable[..., Any], arguments: Sequence[Any], world
 
 def kernel_times(job: Job, name: str) -> list[float]:
     """Milliseconds of [the plain form, the kernel] at a microbatch's shape, kept beside the compiled graphs."""
-    cfg, device = job.cfg, job.world.device
+    cfg = job.cfg
+    device = job.world.device
     tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
     shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
     sizes = cfg.model_dim, cfg.num_heads, cfg.num_kv_heads, cfg._mlp_dim, cfg.rope_dims, cfg.compute_dtype
@@ -3435,6 +3439,10 @@ class World:
         """Every rank's numbers, [ranks, numbers]. It is also a barrier."""
         return self.gather_later(*numbers)()
 
+    def largest(self, number: float) -> float:
+        """The largest of the ranks' values, such as the slowest one's time."""
+        return float(self.gather_numbers(number).max())
+
     def gather_later(self, *numbers: float) -> Callable[[], np.ndarray]:
         """Queue `gather_numbers` behind the device's work. The host waits only when it calls the result."""
         if self.size == 1:
@@ -3782,7 +3790,8 @@ class Monitor:
             self.job.log.metric("phase", step=self.trainer.step, name=name)
 
     def add(self, plan: Plan, figures: Tensor, began: Any, computed: Any, waited: float) -> None:
-        world, number = self.job.world, self.trainer.step
+        world = self.job.world
+        number = self.trainer.step
         stamps = began, computed, world.stamp()
         self.queued.append(QueuedStep(number, plan, waited, stamps, world.read_later(figures)))
         if number % 16 == 0:
@@ -3804,9 +3813,10 @@ class Monitor:
         if out_of_time(self.job.cfg, self.expected_seconds(max), [search.seconds]):
             return False
         self._settle(0)
-        trainer, before = self.trainer, self.trainer.seconds
+        trainer = self.trainer
+        before = self.trainer.seconds
         trainer.qat_grid = search.run()
-        trainer.seconds = float(self.job.world.gather_numbers(self.clock.read()).max())
+        trainer.seconds = self.job.world.largest(self.clock.read())
         self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
         return True
 
@@ -3876,7 +3886,8 @@ def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
 
 def checkpoint_state(trainer: Trainer) -> Json:
     """Unsharded, so that any number of ranks can load it. Every rank must call this."""
-    optimizer, world = trainer.optimizer, trainer.job.world
+    optimizer = trainer.optimizer
+    world = trainer.job.world
     momenta = {}
     for i, muon in enumerate(optimizer.muons):
         whole = torch.empty_like(muon.stack, dtype=torch.float32)
@@ -4225,22 +4236,20 @@ def randomise(model: GPT, seed: int, only_training: bool = False) -> None:
     generator = torch.Generator(model.rotation.device).manual_seed(seed)
     for declared in declarations(model, model.cfg).values():
         weight = declared.weight.detach()
-        noise = torch.randn(weight.shape, generator=generator, device=weight.device)
         if declared.training_only or not only_training:
+            noise = torch.randn(weight.shape, generator=generator, device=weight.device)
             is_matrix = weight.ndim == 2 and declared.role != "scalar"
             weight.copy_(noise / weight.size(1) ** 0.5 if is_matrix else weight + 0.3 * noise)
 
 
 def check_buffers(model: GPT) -> None:
     """Only parameters are saved, so a buffer must follow from the settings."""
-    parameters = dict(model.named_parameters(remove_duplicate=False))
+    persistent = model.state_dict()
     rebuilt = dict(GPT(model.cfg).named_buffers())
     for name, buffer in model.named_buffers():
-        constant = (
-            torch.equal(buffer.cpu(), rebuilt[name]) and name not in model.state_dict().keys() - parameters.keys()
-        )
         need(
-            constant, f"the buffer {name} would not be saved. Make it a parameter, or a constant with persistent=False."
+            name not in persistent and torch.equal(buffer.cpu(), rebuilt[name]),
+            f"the buffer {name} would not be saved. Make it a parameter, or a constant with persistent=False.",
         )
 
 
@@ -4263,7 +4272,7 @@ def probe_scoring(job: Job, graph: ScoringGraph, mode: str, longest: int) -> Non
     before = probe_losses(graph, inputs, targets)
 
     def worst(moved: Tensor) -> float:
-        return job.world.gather_numbers(moved.abs().nan_to_num(math.inf).max().item()).max()
+        return job.world.largest(moved.abs().nan_to_num(math.inf).max().item())
 
     need(worst(0 * before) == 0, f"the {mode} evaluation's loss is not finite on random weights. Look at the model.")
     randomise(graph.model, seed=1, only_training=True)
@@ -4315,7 +4324,7 @@ def time_calibration(job: Job, model: GPT) -> tuple[Curvature, float]:
         start = world.now()
         curvature = measure_curvature(model, [batch], cfg.export)
         seconds = world.now() - start
-    return curvature, float(world.gather_numbers(seconds).max())
+    return curvature, world.largest(seconds)
 
 
 def probe_export(job: Job, model: GPT, curvature: Curvature) -> None:
@@ -4390,7 +4399,7 @@ def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
     if trains and cfg._late_qat and cfg.max_wallclock_seconds:
         start = job.world.now()
         run.find_grid(weights_of(scorer))
-        grid_seconds = float(job.world.gather_numbers(job.world.now() - start).max())
+        grid_seconds = job.world.largest(job.world.now() - start)
     rehearse_evaluation(job, scorer, run.data.val)
     job.log("probes: " + " ".join(f"{name}:{'ok' if ok else 'dead'}" for name, ok in probes.items()))
     return Rehearsal(probes, microbatch_seconds, grid_seconds)
@@ -4412,7 +4421,8 @@ def schedule_phases(cfg: Config, samples: int = 1000) -> dict[Plan, float]:
 
 def plan_graphs(job: Job) -> None:
     """Raise the compiler's limit on graphs a function, past which it is an error, to what this run will need."""
-    cfg, spare = job.cfg, 8
+    cfg = job.cfg
+    spare = 8
     phases = () if cfg.start_from else schedule_phases(cfg)
     training = sum(len({at.shape for at in step_layout(job, plan.seq_len)[1]}) for plan in phases)
     scoring = sum(EVALUATORS[mode].graphs for mode in reported_modes(cfg))
@@ -4748,7 +4758,8 @@ def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> t
 
 def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
     """The averaged weights, saved as weights.pt; None if the run was paused."""
-    job, log = run.job, run.job.log
+    job = run.job
+    log = run.job.log
     checkpoints = Checkpoints(job, run.folder.path)
     trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
     warn_of_repeats(job, run.data, expected_steps or 0)
@@ -4770,18 +4781,13 @@ def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
         log(f"stopping_early: {reason} {where}")
     if expected_steps is None:
         warn_of_repeats(job, run.data, trainer.step)
-    recompiles = int(job.world.gather_numbers(graphs_compiled() - graphs).max())
+    recompiles = int(job.world.largest(graphs_compiled() - graphs))
     averaged = "+".join(trainer.averages.means) or "last"
     log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
     weights = host_copy(run.saved_part(trainer.averages.result()))
     grid = {"coarseness": trainer.qat_grid, "artifact_bytes": job.cfg.artifact_bytes}
-    keep(
-        run,
-        weights,
-        Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles),
-        trainer.cursor,
-        grid,
-    )
+    trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles)
+    keep(run, weights, trained, trainer.cursor, grid)
     return weights
 
 
@@ -4869,7 +4875,8 @@ def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
 
 
 def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
-    cfg, notes = run.job.cfg, run.folder.notes
+    cfg = run.job.cfg
+    notes = run.folder.notes
     trained = Trained(**notes["training"])
     exported = Exported(**notes["export"])
     train_seconds = trained.loop_seconds + exported.calibration_seconds

@@ -3378,6 +3378,20 @@ def need(condition: object, message: str) -> None:
         raise UserError(message)
 
 
+def launch_place(env: Mapping[str, str]) -> tuple[int, int, int]:
+    """The rank, local rank and number of processes that torchrun gave. A lone process is rank 0, whatever RANK says."""
+    words = [env.get(name, "").strip() or "0" for name in ("RANK", "LOCAL_RANK", "WORLD_SIZE")]
+    advice = "Start several processes with torchrun, which sets these, or unset WORLD_SIZE."
+    need(all(map(str.isdecimal, words)), f"RANK, LOCAL_RANK and WORLD_SIZE must be whole numbers. {advice}")
+    rank, local, size = map(int, words)
+    if size <= 1:
+        return 0, local, 1
+    missing = [name for name in ("RANK", "MASTER_ADDR", "MASTER_PORT") if not env.get(name)]
+    need(not missing, f"WORLD_SIZE={size} is set without {', '.join(missing)}. {advice}")
+    need(rank < size, f"RANK={rank} must be under WORLD_SIZE={size}. {advice}")
+    return rank, local, size
+
+
 Wait = Callable[[], object]  # Call it before reading the result of a collective.
 
 
@@ -3389,8 +3403,7 @@ class World:
 
     @classmethod
     def join(cls, env: Mapping[str, str], timeout: float) -> World:
-        local = int(env.get("LOCAL_RANK", 0))
-        size = int(env.get("WORLD_SIZE", 1))
+        _, local, size = launch_place(env)
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         need(not gpus or local < gpus, f"this machine has {gpus} GPUs; launch with --nproc_per_node={gpus}.")
         device = torch.device("cuda", local) if gpus else torch.device("cpu")
@@ -3399,9 +3412,16 @@ class World:
             torch.set_float32_matmul_precision("high")
         if size == 1:
             return cls(device)
+        # The compiler imports this, and its default arguments would then hold the group for ever. The group's threads
+        # would outlive `leave`, and now and then abort the process as it exits.
+        importlib.import_module("torch.distributed.nn")
         wait = timedelta(seconds=timeout)
         dist.init_process_group("nccl" if gpus else "gloo", timeout=wait, device_id=device if gpus else None)
         return cls(device, dist.get_rank(), size)
+
+    def leave(self) -> None:
+        if self.size > 1:
+            dist.destroy_process_group()
 
     @property
     def lead(self) -> int:
@@ -4958,8 +4978,7 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
         report(log, result)
     else:
         result = complete(Run(job, data, folder, code, interrupts), saved)
-    if job.world.size > 1:
-        dist.destroy_process_group()
+    job.world.leave()
     if not result:
         return PAUSED if interrupts.requested else 0
     return 0 if result["verdict"]["size"] and result["verdict"]["train_time"] else 3  # Evaluation can be redone.
@@ -4977,10 +4996,11 @@ def explain(error: Exception) -> str:
 
 def main(env: Mapping[str, str] = os.environ) -> int:
     """Run with these variables. Returns 0, or 2 on an error, 3 over the size or training limit, 75 if interrupted."""
-    log = Log(silent=env.get("RANK", "0") != "0")
+    log = Log()
     interrupts = Interrupts()
     handlers = {number: signal.signal(number, interrupts.handle) for number in (signal.SIGTERM, signal.SIGINT)}
     try:
+        log.silent = launch_place(env)[0] > 0
         return launch(env, log, interrupts)
     except Exception as error:
         if not (message := explain(error)):

@@ -5,6 +5,7 @@ usage: rank_worker.py DATA OUT
 
 import os
 import sys
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -53,4 +54,6 @@ def measure(world, data_path):
 if __name__ == "__main__":
     world = gpt.World.join(os.environ, 120)
     torch.save(measure(world, sys.argv[1]), f"{sys.argv[2]}/{world.rank}.pt")
-    torch.distributed.destroy_process_group()
+    world.leave()
+    threads = [path.read_text() for path in Path("/proc/self/task").glob("*/comm")]
+    assert not [name for name in threads if "gloo" in name], "the group's threads can abort the process as it exits"

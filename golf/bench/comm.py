@@ -57,12 +57,12 @@ def measure(cfg: gpt.Config, world: gpt.World, repeats: int) -> Iterator[gpt.Jso
 
 
 def run(args: argparse.Namespace) -> int:
-    if int(os.environ.get("WORLD_SIZE", 1)) < 2:
+    if gpt.launch_place(os.environ)[2] < 2:
         raise UserError("this needs several ranks: torchrun --standalone --nproc_per_node=8 -m golf bench comm")
     cfg = gpt.Config.from_env(os.environ)
     world = gpt.World.join(os.environ, cfg.dist_timeout_seconds)
     rows = list(measure(dataclasses.replace(cfg, vocab_size=usual_vocabulary(cfg)), world, args.repeats))
     if world.rank == 0:
         report(args, world, rows)
-    torch.distributed.destroy_process_group()
+    world.leave()
     return 0

@@ -46,6 +46,7 @@ import re
 import shlex
 import shutil
 import signal
+import statistics
 import struct
 import sys
 import tempfile
@@ -54,12 +55,16 @@ import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import Field, asdict, dataclass, field, fields, replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
+# The log and the record carry this text. Read after torch's slow import, it could hold an edit that never ran.
+SOURCE = Path(__file__).read_bytes()
+
+# ruff: noqa: E402
 import numpy as np
 import torch
 import torch.distributed as dist
@@ -87,6 +92,7 @@ def knob(scope: str, base: Any, low: float = -(2**62), high: float = 2**62, choi
 
 model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
 maths_knob = functools.partial(knob, "maths")  # Changes the result, so a resumed run must keep it.
+eval_knob = functools.partial(knob, "evaluation")  # Changes only the score, so RESUME=1 can score again.
 local_knob = functools.partial(knob, "local")  # Suits the run to a machine; changes rounding at most.
 
 # fmt: off
@@ -151,15 +157,16 @@ class Config:
     data_path: str = local_knob("")  # The folder of shards; by default the recipe's, under data/datasets.
     tokenizer_path: str = local_knob("")  # A SentencePiece .model or TokenMonster .vocab; by default the data set's.
     tokenizer_meta_path: str = local_knob("")  # A .meta.npz byte table: checked against the tokenizer, never used.
+    trust_tokenizer: bool = local_knob(False)  # Only warn if the shards do not look like this tokenizer's work.
     vocab_size: int = model_knob(0, low=0, high=2**16)  # By default the tokenizer's; any other value is refused.
     fuse_case_tokens: bool = model_knob(True)  # On CaseOps data, read a space and a case marker as one token.
     shuffle_shards: int = maths_knob(4, low=1)  # Shards held in memory and shuffled together.
 
     # Batch
-    train_batch_tokens: int = maths_knob(786432, low=1)  # Tokens in a step, on any number of processes.
-    train_seq_len: int = maths_knob(2048, low=2)  # Sequence length in the ordinary shares.
-    train_seq_len_long: int = maths_knob(0, low=0)  # Sequence length in the long shares.
-    virtual_gpus: int = maths_knob(8, low=1)  # Equal shares that a step is cut into.
+    train_batch_tokens: int = maths_knob(786432, low=1, high=2**28)  # In a step, on any number of processes.
+    train_seq_len: int = maths_knob(2048, low=2, high=2**20)  # Sequence length in the ordinary shares.
+    train_seq_len_long: int = maths_knob(0, low=0, high=2**20)  # Sequence length in the long shares.
+    virtual_gpus: int = maths_knob(8, low=1, high=2**12)  # Equal shares that a step is cut into.
     num_gpus_long: int = maths_knob(0, low=0)  # How many of the shares, the last ones, are long.
 
     # Model
@@ -176,7 +183,7 @@ class Config:
     rope_dims: int = model_knob(0, low=0)  # Rotate only this many dims of a head; 0 rotates all.
     rope_base: float = model_knob(10000.0, low=1)  # The rotary base, the same at every length.
     window_attn_layers: tuple[int, ...] = model_knob(())  # Layers, from 0, with a window.
-    window_attn_size: int = model_knob(512, low=0)  # Query i of such a layer sees keys i - size to i.
+    window_attn_size: int = model_knob(512, low=0, high=2**30)  # Query i of such a layer sees keys i - size to i.
     doc_mask: bool = model_knob(False)  # Attention, smear and bigram stop at the start of each document.
     xsa_last_n: int = model_knob(0, low=0)  # In the last n layers, take a position's own value from its output.
     ve_enabled: bool = model_knob(False)  # Add an embedding of the token to the attention values.
@@ -193,6 +200,7 @@ class Config:
     num_loops: int = model_knob(0, low=0, high=64)  # Extra passes through the looped layers.
     loop_start: int = model_knob(3, low=0)  # First looped layer.
     loop_end: int = model_knob(5, low=0)  # Last looped layer.
+    loops_enabled: bool = model_knob(True)  # 0 never loops. A run that ends before it loops saves its model with 0.
     enable_looping_at: float = maths_knob(0.35, low=0, high=1)  # Progress at which training starts to loop.
     parallel_start_layer: int = model_knob(0, low=0)  # From this layer on, attention and MLP each have a lane.
     qk_gain_init: float = maths_knob(1.5, low=0)  # First value of each head's query gain.
@@ -204,7 +212,7 @@ class Config:
     muon_momentum: float = maths_knob(0.99, low=0, high=1)  # Muon's final momentum.
     muon_momentum_warmup_start: float = maths_knob(0.92, low=0, high=1)  # Its first momentum.
     muon_momentum_warmup_steps: int = maths_knob(1500, low=0)  # Steps from the one to the other.
-    muon_backend_steps: int = maths_knob(5, low=0)  # Newton-Schulz iterations.
+    muon_backend_steps: int = maths_knob(5, low=0, high=2**10)  # Newton-Schulz iterations.
     muon_row_normalize: bool = maths_knob(False)  # Give each row of an update unit length before them.
     muon_polar_express: bool = maths_knob(False)  # Use the Polar Express coefficients in them.
     tied_embed_lr: float = maths_knob(0.035, low=0)  # AdamW's rate for the tables, when tied.
@@ -221,7 +229,7 @@ class Config:
     # Schedule
     max_wallclock_seconds: float = maths_knob(600.0, low=0)  # Limit on training plus calibration.
     iterations: int = maths_knob(20000, low=0)  # Limit on steps.
-    warmup_steps: int = local_knob(20, low=0)  # Throwaway steps per graph; at least 2 when compiling.
+    warmup_steps: int = local_knob(20, low=0, high=2**16)  # Throwaway steps per graph; at least 2 when compiling.
     warmdown_iters: int = maths_knob(3500, low=0)  # The rate falls to 0 over so many last steps, or their time.
     warmdown_frac: float = maths_knob(0.0, low=0, high=1)  # Or this share of the run; WARMDOWN_ITERS unsets it.
     min_lr: float = maths_knob(0.0, low=0, high=1)  # Floor of the rate's multiplier.
@@ -238,31 +246,31 @@ class Config:
     gptq_calibration_batches: int = maths_knob(96, low=0)  # To read, each a sequence or about 1,024 tokens.
 
     # Evaluation
-    eval_mode: str = maths_knob("sliding", choices=("plain", "sliding", "stream"))  # How targets get their context.
-    eval_seq_len: int = maths_knob(6144, low=2)  # Most keys that a layer sees.
-    eval_stride: int = maths_knob(128, low=1)  # Distance between sliding windows.
-    max_eval_seconds: float = maths_knob(600.0, low=0)  # Limit on the final evaluation; adapting stops in time.
-    ttt_enabled: bool = maths_knob(False)  # Learn from validation targets after they are scored.
-    ttt_mode: str = maths_knob("sgd", choices=("sgd", "lora"))  # All weights along the stream, or adapters by document.
-    ttt_lr: float = maths_knob(0.005, low=0)  # sgd: first rate; it falls along a cosine.
-    ttt_momentum: float = maths_knob(0.9, low=0, high=1)  # sgd: momentum.
-    ttt_epochs: int = maths_knob(3, low=0)  # sgd: steps on each chunk.
-    ttt_chunk_tokens: int = maths_knob(32768, low=1)  # sgd: targets in a chunk.
-    ttt_lora_lr: float = maths_knob(8e-5, low=0)  # lora: AdamW's rate.
-    ttt_lora_rank: int = maths_knob(80, low=1)  # lora: rank of an adapter.
-    ttt_lora_alpha: float = maths_knob(144.0, low=0)  # lora: an adapter's gain is this over its rank.
-    ttt_k_lora: bool = maths_knob(False)  # lora: adapt the keys too.
-    ttt_beta2: float = maths_knob(0.99, low=0, high=0.999999)  # lora: decay of AdamW's second moment.
-    ttt_weight_decay: float = maths_knob(2.0, low=0)  # lora: weight decay.
-    ttt_chunk_size: int = maths_knob(48, low=1)  # lora: targets between steps.
-    ttt_batch_size: int = local_knob(64, low=1)  # lora: most documents side by side.
+    eval_mode: str = eval_knob("sliding", choices=("plain", "sliding", "stream"))  # How targets get their context.
+    eval_seq_len: int = eval_knob(6144, low=2, high=2**20)  # Most keys that a layer sees.
+    eval_stride: int = eval_knob(128, low=1)  # Distance between sliding windows.
+    max_eval_seconds: float = eval_knob(600.0, low=0)  # Limit on the final evaluation; adapting stops in time.
+    ttt_enabled: bool = eval_knob(False)  # Learn from validation targets after they are scored.
+    ttt_mode: str = eval_knob("sgd", choices=("sgd", "lora"))  # All weights along the stream, or adapters by document.
+    ttt_lr: float = eval_knob(0.005, low=0)  # sgd: first rate; it falls along a cosine.
+    ttt_momentum: float = eval_knob(0.9, low=0, high=1)  # sgd: momentum.
+    ttt_epochs: int = eval_knob(3, low=0, high=2**10)  # sgd: steps on each chunk.
+    ttt_chunk_tokens: int = eval_knob(32768, low=1, high=2**26)  # sgd: targets in a chunk.
+    ttt_lora_lr: float = eval_knob(8e-5, low=0)  # lora: AdamW's rate.
+    ttt_lora_rank: int = eval_knob(80, low=1, high=2**12)  # lora: rank of an adapter.
+    ttt_lora_alpha: float = eval_knob(144.0, low=0)  # lora: an adapter's gain is this over its rank.
+    ttt_k_lora: bool = eval_knob(False)  # lora: adapt the keys too.
+    ttt_beta2: float = eval_knob(0.99, low=0, high=0.999999)  # lora: decay of AdamW's second moment.
+    ttt_weight_decay: float = eval_knob(2.0, low=0)  # lora: weight decay.
+    ttt_chunk_size: int = eval_knob(48, low=1)  # lora: targets between steps.
+    ttt_batch_size: int = eval_knob(64, low=1)  # lora: most documents side by side.
 
     # Speed and memory
     attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
     compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
     compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
     mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
-    micro_batch_tokens: int = local_knob(0, low=0)  # Most tokens in one forward pass; by default what fits.
+    micro_batch_tokens: int = local_knob(0, low=0, high=2**26)  # Most in a forward pass; by default what fits.
     recompute: bool = local_knob(False)  # Run each block again in the backward pass, to save memory.
     kernels: str = local_knob("auto")  # `auto` times each on a GPU; or `none`, `all`, or a list such as `heads,mlp`.
     fused_mlp: bool | None = local_knob(None)  # 1 forces the `mlp` kernel on and 0 off, whatever KERNELS says.
@@ -271,7 +279,7 @@ class Config:
     resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
     checkpoint_every_seconds: float = local_knob(0.0, low=0)  # By default 300, but 0 under a clock of up to 600 s.
     exit_after_seconds: float = local_knob(0.0, low=0)  # Save and leave training this long after the launch.
-    dist_timeout_seconds: float = local_knob(900.0, low=1)  # Longest wait for a rank, which may be compiling; else 300.
+    dist_timeout_seconds: float = local_knob(900.0, low=1, high=10**8)  # Longest wait for a rank; 300 if uncompiled.
 
     def __post_init__(self) -> None:
         check_config(self)
@@ -658,7 +666,7 @@ class GPT(nn.Module):
         self.bos_id = bos_id
         self.ops = ops
         self.dtype = getattr(torch, cfg.compute_dtype)
-        self.routes = [layer_route(cfg, looped) for looped in (False, True)]
+        self.routes = [layer_route(cfg, looped) for looped in (False, cfg.loops_enabled)]
         self.embed = Input(cfg)
         self.head = Linear(cfg.model_dim, cfg.vocab_size, init="zero", role="head")
         if cfg.tie_embeddings:
@@ -666,7 +674,7 @@ class GPT(nn.Module):
         kv_width = cfg.num_kv_heads * cfg._head_dim
         self.value_embed = Table(cfg.vocab_size, cfg.ve_dim, kv_width, 0.1) if cfg._value_layers else None
         self.blocks = nn.ModuleList(Block(cfg, layer, attend or attend_chunked) for layer in range(cfg.num_layers))
-        skips = len(self.routes[True]) // 2
+        skips = len(layer_route(cfg, looped=True)) // 2
         self.skip_weights = filled(1, skips, cfg.model_dim)
         self.skip_gates = filled(0, skips, cfg.model_dim) if cfg.skip_gates_enabled else None
         self.register_buffer("rotation", rotary_table(cfg), persistent=False)
@@ -962,7 +970,7 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
         lr_scale=float(lr_scale),
         momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
         seq_len=cfg.train_seq_len,
-        looped=cfg.num_loops > 0 and progress >= cfg.enable_looping_at,
+        looped=cfg.num_loops > 0 and cfg.loops_enabled and progress >= cfg.enable_looping_at,
         qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
         swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
     )
@@ -976,9 +984,9 @@ def warmdown(cfg: Config, step: int, seconds: float, progress: float) -> float:
     return min(cfg.iterations - step, affordable) / cfg.warmdown_iters if cfg.warmdown_iters else 1
 
 
-def out_of_time(cfg: Config, seconds: float, step_seconds: Sequence[float]) -> bool:
-    """Stop ahead of the limit, with room for a step twice as slow as the slowest recent one."""
-    return seconds + 2 * max(step_seconds[-10:], default=0) >= cfg._loop_seconds
+def out_of_time(cfg: Config, seconds: float, step_seconds: float) -> bool:
+    """Stop ahead of the limit, with room for a step that is twice as slow as this."""
+    return seconds + 2 * step_seconds >= cfg._loop_seconds
 
 
 class Averages:
@@ -1030,6 +1038,7 @@ class Trainer:
         self.step = 0
         self.seconds = 0.0  # On the clock, as the ranks last agreed.
         self.cursor = (0, 0)  # The place in the data.
+        self.step_seconds = 0.0  # A guess at a step's time, until some have been taken; 0 for none.
         # Late quantisation-aware training (QAT) rounds to int6 less this many bits. It is found when that starts.
         self.qat_grid: float | None = None
 
@@ -1066,13 +1075,9 @@ class Loop:
 
     def __init__(self, trainer: Trainer, loader: Loader, checkpoints: Checkpoints, interrupts: Interrupts) -> None:
         self.trainer = trainer
-        self.loader = loader
         self.plan = plan_step(trainer.job.cfg, trainer.step, trainer.seconds)
-        self.upcoming = self._fetch()
+        self.upcoming = Prefetch(loader, trainer.cursor, trainer.job.world.lead, interrupts)
         self.monitor = Monitor(trainer, checkpoints, interrupts)  # This starts the clock.
-
-    def _fetch(self) -> tuple[np.ndarray, Cursor]:
-        return self.loader.take(self.trainer.cursor, self.trainer.job.cfg.train_batch_tokens // self.loader.block)
 
     def run(self, validate: Callable[[], float], grid_search: GridSearch) -> str:
         """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
@@ -1080,9 +1085,9 @@ class Loop:
         monitor = self.monitor
         cfg = self.trainer.job.cfg
         while trainer.step < cfg.iterations:
-            if out_of_time(cfg, trainer.seconds, monitor.pace.steps):
+            if trainer.step and out_of_time(cfg, trainer.seconds, monitor.pace.slowest()):
                 return "wallclock_cap"
-            seconds = monitor.expected_seconds(np.median)  # A GPU's last steps are not yet in `trainer.seconds`.
+            seconds = monitor.expected_seconds()  # A GPU's last steps are not yet in `trainer.seconds`.
             plan = plan_step(cfg, trainer.step, seconds)
             if plan.qat and trainer.qat_grid is None:
                 if monitor.find_qat_grid(grid_search):
@@ -1106,14 +1111,15 @@ class Loop:
         world = self.trainer.job.world
         self.plan = plan
         self.monitor.announce(plan)
-        blocks, trainer.cursor = self.upcoming
+        blocks, cursor = self.upcoming.pop()
         batches = trainer.batches(blocks, plan)
         began = world.stamp()
         loss = trainer.backward(batches, plan)
         computed = world.stamp()
         norms = trainer.update(plan)
+        trainer.cursor = cursor
         asked = time.perf_counter()
-        self.upcoming = self._fetch()
+        self.upcoming.refill()
         self.monitor.add(plan, torch.cat([loss[None], norms]), began, computed, waited=time.perf_counter() - asked)
 
 
@@ -1163,6 +1169,7 @@ class Score(NamedTuple):
     loss: float
     bpb: float
     seconds: float
+    losses: Tensor  # The nats of every target.
 
 
 def bits_per_byte(nats: float, text_bytes: int) -> float:
@@ -1593,7 +1600,7 @@ def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
     losses = target_losses(job, model, data.val, mode)
     nats = losses.sum(dtype=torch.float64).item()
     need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
-    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
+    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start, losses)
 
 
 # ---- Export ----------------------------------------------------------------------------------------------------------
@@ -1696,15 +1703,13 @@ def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curv
     return CODERS[method].curvature(model, (model(batch.inputs, batch.bounds) for batch in batches))
 
 
-def calibration_rows(cfg: Config) -> int:
-    return max(1, 1024 // cfg.train_seq_len)
-
-
-def calibration_sequences(loader: Loader, cursor: Cursor) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-    """Inputs and targets of each training sequence after `cursor`, loaded only when it is asked for."""
+def calibration_batches(cfg: Config, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    """Inputs and targets of each microbatch. A block is loaded only when it is needed."""
+    length = cfg.train_seq_len if cfg.start_from else cfg._share_lengths[0]
+    sequences = (pair for block in blocks for pair in zip(*cut_sequences(block, length)))
     while True:
-        block, cursor = loader.take(cursor, 1)
-        yield from zip(*cut_sequences(block, loader.cfg.train_seq_len))
+        inputs, targets = zip(*itertools.islice(sequences, max(1, 1024 // length)))
+        yield np.stack(inputs), np.stack(targets)
 
 
 def calibrate(
@@ -1720,15 +1725,15 @@ def calibrate(
 
     def batches() -> Iterator[Batch]:
         nonlocal taken
-        sequences = calibration_sequences(loader, cursor)
+        texts = calibration_batches(cfg, loader.blocks_after(cursor))
         slowest = cost
         for index in range(wanted):
             if clock.read() + 2 * slowest > allowed:
                 return
             began = world.now()
-            inputs, targets = zip(*itertools.islice(sequences, calibration_rows(cfg)))
+            inputs, targets = next(texts)
             if index % world.size == world.rank:
-                yield make_batch(np.stack(inputs), np.stack(targets), model.mask_id, world.device)
+                yield make_batch(inputs, targets, model.mask_id, world.device)
                 taken += 1
             slowest = max(slowest, world.now() - began)
             job.log.progress("calibration", index / wanted)
@@ -2241,6 +2246,14 @@ def smallest_artifact(model: GPT) -> int:
     for weight, levels in zip(saved_weights(model).values(), export_levels(model).values()):
         total += 16 + (weight.numel() * 1.5 / 8 + sum(weight.shape) + 64 if levels else 2 * weight.numel())
     return int(total)
+
+
+def bits_per_weight(model: GPT, budget: int) -> float:
+    """What a model.bin of `budget` bytes leaves for each weight that is rounded."""
+    levels = export_levels(model)
+    counts = {name: weight.numel() for name, weight in saved_weights(model).items()}
+    rounded = sum(count for name, count in counts.items() if levels[name])
+    return (8 * budget - 16 * (sum(counts.values()) - rounded)) / max(1, rounded)
 
 
 def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
@@ -2875,6 +2888,13 @@ CASE_MARKERS = "\ue001\ue002\ue003\ue004"  # CaseOps ids 4 to 7: title, all capi
 REFETCH = "Get the data with `golf data fetch` or `golf data build`."
 SCYLLA, SP1024 = "fineweb10B_scylla", "fineweb10B_sp1024"
 CASEOPS = "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
+HOSTED_BYTES = 151_080_891  # Of the challenge's validation text.
+HOSTED_VALIDATION = {  # By its number of tokens: the tokenizer, and the start of that file's SHA-256 where it is known.
+    62_021_846: ("fineweb_1024_bpe.model", "4f5e8adb109c66b4"),
+    45_511_133: ("fineweb_4096_bpe.model", ""),
+    40_541_315: ("fineweb_8192_bpe.model", "0518df93315eaff6"),
+    47_853_344: ("fineweb_8192_bpe_lossless_caps_caseops_v1_reserved.model", "97754754561f20de"),
+}
 RECIPE_DATA = {"window": (SCYLLA, SP1024), "baseline": (SP1024,), "frontier": (CASEOPS,), "cpu": ("python_docs",)}
 
 
@@ -2882,8 +2902,11 @@ def shard_length(path: Path) -> int:
     """The number of tokens in a shard, once its header and its size agree."""
     need(path.is_file(), f"{path} is missing. {REFETCH}")
     with path.open("rb") as file:
-        magic, version, count = struct.unpack("<3i", file.read(12).ljust(12, b"\0"))
-    size = path.stat().st_size
+        return check_shard(path, file.read(12), path.stat().st_size)
+
+
+def check_shard(path: Path, header: bytes, size: int) -> int:
+    magic, version, count = struct.unpack("<3i", header.ljust(12, b"\0"))
     expected = SHARD_HEADER_BYTES + 2 * count
     need(size, f"{path} is empty. {REFETCH}")
     need((magic, version) == (SHARD_MAGIC, SHARD_VERSION), f"{path} does not have a shard's header. {REFETCH}")
@@ -2893,16 +2916,23 @@ def shard_length(path: Path) -> int:
 
 
 def read_shard(path: Path, sha256: str | None = None) -> np.ndarray:
-    shard_length(path)
     raw = path.read_bytes()
+    check_shard(path, raw[:12], len(raw))
     need(not sha256 or hashlib.sha256(raw).hexdigest() == sha256, f"{path} differs from its manifest. {REFETCH}")
     return np.frombuffer(raw, "<u2", offset=SHARD_HEADER_BYTES)
 
 
-def sample_shard(path: Path, length: int) -> np.ndarray:
+def sample_shard(path: Path, length: int, size: int = 2048) -> np.ndarray:
     """Ids from the start, the middle and the end: enough to catch a wrong tokenizer without reading a slow disk."""
-    offsets = [SHARD_HEADER_BYTES + 2 * max(0, at - 2048) for at in (0, length // 2, length)]
-    return np.concatenate([np.fromfile(path, "<u2", min(2048, length), offset=offset) for offset in offsets])
+    size = min(size, -(-length // 3))
+    offsets = [SHARD_HEADER_BYTES + 2 * at for at in (0, (length - size) // 2, length - size)]
+    return np.concatenate([np.fromfile(path, "<u2", size, offset=offset) for offset in offsets])
+
+
+def sample_shards(lengths: Mapping[Path, int]) -> np.ndarray:
+    """About a quarter of a million ids from all of them."""
+    size = max(2048, 2**18 // (3 * max(1, len(lengths))))
+    return np.concatenate([np.zeros(0, np.uint16), *(sample_shard(path, n, size) for path, n in lengths.items())])
 
 
 @dataclass(frozen=True)
@@ -2915,6 +2945,7 @@ class Tokenizer:
     bos_id: int = -1
     space_id: int = -1
     caseops: bool = False
+    pieces: Sequence[bytes] = ()  # By id; empty for those that spell no text of their own, such as markers.
 
     @property
     def vocab_size(self) -> int:
@@ -2926,8 +2957,9 @@ class Tokenizer:
 
     def with_marker(self) -> Tokenizer:
         """Add the zero-byte document marker that some TokenMonster data sets put just past the vocabulary."""
-        tables = [np.pad(table, (0, 1)) for table in (self.base_bytes, self.leading_space, self.is_boundary)]
-        return Tokenizer(self.name, self.sha256, tables[0], tables[1], tables[2], self.vocab_size)
+        names = "base_bytes", "leading_space", "is_boundary"
+        tables: Json = {name: np.pad(getattr(self, name), (0, 1)) for name in names}
+        return replace(self, **tables, bos_id=self.vocab_size, pieces=[*self.pieces, b""])
 
 
 def read_tokenmonster(path: Path) -> tuple[int, list[bytes]]:
@@ -2976,8 +3008,15 @@ def sentencepiece_row(model: Any, token: int, caseops: bool) -> tuple[int, bool,
     return len(piece.encode()) - piece.startswith(" "), piece.startswith(" "), False
 
 
+def sentencepiece_piece(model: Any, token: int) -> bytes:
+    special = model.is_control(token) or model.is_unknown(token) or model.is_unused(token) or model.is_byte(token)
+    return b"" if special else model.id_to_piece(token).encode()
+
+
 def load_tokenizer(path: Path) -> Tokenizer:
     special: Json = {}
+    supported = "Give a SentencePiece .model or a TokenMonster .vocab."
+    need(path.suffix not in (".json", ".tiktoken"), f"{path}: that kind of tokenizer is not supported. {supported}")
     if path.suffix == ".vocab":
         capcode, pieces = read_tokenmonster(path)
         rows = [tokenmonster_row(piece, capcode) for piece in pieces]
@@ -2986,6 +3025,7 @@ def load_tokenizer(path: Path) -> Tokenizer:
             model = library("sentencepiece").SentencePieceProcessor(model_file=str(path))
             caseops = [model.piece_to_id(marker) for marker in CASE_MARKERS] == [4, 5, 6, 7]
             rows = [sentencepiece_row(model, token, caseops) for token in range(model.vocab_size())]
+            pieces = [sentencepiece_piece(model, token) for token in range(model.vocab_size())]
         special = {"bos_id": model.bos_id(), "space_id": model.piece_to_id("\u2581"), "caseops": caseops}
         need(
             not model.is_unknown(special["space_id"]),
@@ -2993,7 +3033,62 @@ def load_tokenizer(path: Path) -> Tokenizer:
         )
     table = np.array(rows, np.int16).T
     sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, **special)
+    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, pieces=pieces, **special)
+
+
+class Pairing(NamedTuple):
+    """Whether a tokenizer wrote some shards. Under another one the ids still train, but their bytes are miscounted."""
+
+    verdict: str  # "ok", "unclear" or "wrong".
+    evidence: str
+
+
+def count_joinable(pieces: Sequence[bytes], tokens: np.ndarray) -> tuple[int, int]:
+    """The neighbours whose two pieces together spell one piece, and the different pairs of neighbours."""
+    known = set(pieces)
+    pairs, counts = np.unique(tokens[:-1].astype(np.int64) << 16 | tokens[1:], return_counts=True)
+    spelt = ((pieces[pair >> 16], pieces[pair & 0xFFFF]) for pair in pairs.tolist())
+    joinable = [bool(first and second) and first + second in known for first, second in spelt]
+    return int(counts[joinable].sum()), len(pairs)
+
+
+def judge_sample(tokenizer: Tokenizer, tokens: np.ndarray) -> Pairing:
+    """An encoder seldom leaves two pieces apart that it could have joined. Another's ids do so as often as chance."""
+    is_tokenmonster = tokenizer.name.endswith(".vocab")
+    unused = [token for token in np.unique(tokens).tolist() if not tokenizer.pieces[token]]
+    if is_tokenmonster and (strays := set(unused) - {tokenizer.bos_id}):
+        return Pairing("wrong", f"the shards hold id {min(strays)}, which has no piece")
+    seen, different = count_joinable(tokenizer.pieces, tokens)
+    chance, different_by_chance = count_joinable(tokenizer.pieces, np.random.default_rng(0).permutation(tokens))
+    evidence = f"of {len(tokens)} sampled tokens, {seen} could be joined with the next, against {chance} once shuffled"
+    usual = (0.3 if is_tokenmonster else 0.03) * chance  # Only TokenMonster looks ahead, and so may prefer a split.
+    if seen <= usual and chance >= max(10, len(tokens) / 500):
+        return Pairing("ok", evidence)
+    is_text = different < 0.97 * different_by_chance  # Random ids repeat no pairs, and are nobody's work.
+    return Pairing("wrong" if is_text and seen > 2 * usual + 3 * math.sqrt(2 * usual + 1) else "unclear", evidence)
+
+
+def judge_hosted(tokenizer: Tokenizer, val: np.ndarray) -> Pairing | None:
+    """What is known of the challenge's validation set. A file with another hash may still hold the same pieces."""
+    if len(val) not in HOSTED_VALIDATION:
+        return None
+    name, sha256 = HOSTED_VALIDATION[len(val)]
+    counted = int(tokenizer.target_bytes(val).sum())
+    is_another = tokenizer.sha256[:16] in {other for _, other in HOSTED_VALIDATION.values()} - {sha256}
+    if is_another or abs(counted / HOSTED_BYTES - 1) > 0.005:
+        return Pairing(
+            "wrong", f"these are the hosted shards of {name}, with {HOSTED_BYTES} bytes; it counts {counted}"
+        )
+    return Pairing("ok", f"it is the hosted {name}") if tokenizer.sha256[:16] == sha256 else None
+
+
+def judge_pairing(tokenizer: Tokenizer, val: np.ndarray, train_sample: np.ndarray) -> Pairing:
+    """The validation shards decide, unless the training shards are plainly another tokenizer's."""
+    pairing = judge_hosted(tokenizer, val) or judge_sample(tokenizer, val[: 2**18])
+    training = judge_sample(tokenizer, train_sample)
+    if training.verdict == "wrong" and pairing.verdict != "wrong":
+        return Pairing("wrong", f"in the training shards, {training.evidence}")
+    return pairing
 
 
 def meta_bytes(path: Path, tokens: np.ndarray) -> int:
@@ -3069,6 +3164,13 @@ def read_manifest(folder: Path, lengths: dict[Path, int]) -> Json:
     return manifest
 
 
+def missing_shards(paths: Sequence[Path]) -> list[str]:
+    """The names that the shards' numbers skip."""
+    numbers = {int(number) for path in paths for number in re.findall(r"_(\d{1,6})\.bin$", path.name)}
+    kind = paths[0].name.rpartition("_")[0] if paths else ""
+    return [f"{kind}_{number:06d}.bin" for number in range(max(numbers, default=0)) if number not in numbers]
+
+
 class Dataset:
     """A folder of shards with its tokenizer. Opening it makes every check that is quick."""
 
@@ -3086,11 +3188,14 @@ class Dataset:
         self.fuses = cfg.fuse_case_tokens and self.tokenizer.caseops
         for path in self.train:
             self._check_ids(path, sample_shard(path, self.lengths[path]))
+        if missing := missing_shards(val):
+            log.caution(f"{folder} lacks {missing[0]}, so the score covers only part of the validation set. {REFETCH}")
         self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
         need(  # Ids from a smaller vocabulary are all in range, and would be credited with other pieces' bytes.
             len(self.val) < 100_000 or self.val.max() >= self.tokenizer.vocab_size // 2,
             f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
         )
+        self._check_pairing(cfg, log)
         self.val_bytes = self._count_bytes(sidecars, log)
         self._report_meta(cfg, log)
         unfused = self.val
@@ -3112,6 +3217,19 @@ class Dataset:
         need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
         return tokenizer
 
+    def _check_pairing(self, cfg: Config, log: Log) -> None:
+        if self.manifest:  # It has the hashes of the shards and of the tokenizer that wrote them.
+            return
+        sample = sample_shards({path: self.lengths[path] for path in self.train})
+        verdict, evidence = judge_pairing(self.tokenizer, self.val, sample[sample < self.tokenizer.vocab_size])
+        need(
+            verdict != "wrong" or cfg.trust_tokenizer,
+            f"{self.tokenizer_path} did not write the shards in {self.folder}, so a score would be false: {evidence}. "
+            "Set TOKENIZER_PATH to the data's own, or TRUST_TOKENIZER=1 if you split words at random on purpose.",
+        )
+        if verdict != "ok":
+            log.caution(f"nothing shows that {self.tokenizer.name} wrote these shards: {evidence}.")
+
     def _count_bytes(self, sidecars: list[Path], log: Log) -> int:
         total = spelt = int(self.tokenizer.target_bytes(self.val).sum())
         source = self.manifest.get("splits", {}).get("val", {}).get("source_bytes")
@@ -3121,7 +3239,7 @@ class Dataset:
             need(len(sizes) == len(self.val), f"{sidecars[0]} does not match the validation shards. {REFETCH}")
             total = int(sizes[1:].sum())
             if not source and total > 1.01 * spelt:
-                log.warn(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
+                log.caution(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
         need(total > 0, f"the validation shards of {self.folder} hold no text to score.")
         if source:
             log(f"val_bytes:{total} source_bytes:{source}")
@@ -3171,6 +3289,12 @@ class Dataset:
 
 
 Cursor = tuple[int, int]  # Groups of shards finished, and blocks taken from the current one.
+RETRY_SECONDS = (0, 0.25, 0.5, 1, 2, 4)  # Between tries at a shard that cannot be read.
+
+
+def block_length(cfg: Config) -> int:
+    """A block cuts evenly into sequences of either length, so both draw on one stream."""
+    return cfg.train_seq_len if cfg.start_from else math.lcm(*cfg._share_lengths)
 
 
 class Loader:
@@ -3182,8 +3306,7 @@ class Loader:
     def __init__(self, cfg: Config, data: Dataset) -> None:
         self.cfg = cfg
         self.data = data
-        # A block cuts evenly into sequences of either length, so both draw on one stream.
-        self.block = cfg.train_seq_len if cfg.start_from else math.lcm(*cfg._share_lengths)
+        self.block = block_length(cfg)
         self.groups_per_epoch = -(-len(data.train) // cfg.shuffle_shards)
         self.too_short = f"{data.folder} has no fineweb_train_*.bin of more than {self.block} tokens. {REFETCH}"
         need(any(data.lengths[path] > self.block for path in data.train), self.too_short)
@@ -3199,6 +3322,23 @@ class Loader:
         blocks = np.concatenate([np.stack([np.full_like(start, i), start], 1) for i, start in enumerate(starts)])
         return shards, blocks[np.random.default_rng([self.cfg.seed, 1, group]).permutation(len(blocks))]
 
+    def _await_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
+        """A network disk can be gone for a moment."""
+        for pause in RETRY_SECONDS:
+            with suppress(OSError):
+                return self.groups[group].result()
+            time.sleep(pause)
+            self.groups[group] = self.reader.submit(self._read_group, group)
+        try:
+            return self.groups[group].result()
+        except OSError as error:
+            raise UserError(f"cannot read the training data, after several tries ({error}). Bring it back.") from None
+
+    def blocks_after(self, cursor: Cursor) -> Iterator[np.ndarray]:
+        while True:
+            block, cursor = self.take(cursor, 1)
+            yield block
+
     def take(self, cursor: Cursor, count: int) -> tuple[np.ndarray, Cursor]:
         """The next blocks, [count, block + 1], and the cursor after them."""
         group, offset = cursor
@@ -3207,7 +3347,7 @@ class Loader:
         while True:
             wanted = (group, group + 1)
             self.groups = {g: self.groups.get(g) or self.reader.submit(self._read_group, g) for g in wanted}
-            shards, blocks = self.groups[group].result()
+            shards, blocks = self._await_group(group)
             chosen = blocks[offset : offset + count - len(taken)]
             taken += [shards[i][start : start + self.block + 1] for i, start in chosen]
             if len(taken) == count:
@@ -3216,6 +3356,30 @@ class Loader:
             offset = 0
             empty = 0 if len(blocks) else empty + 1
             need(empty < 2 * self.groups_per_epoch, self.too_short)
+
+
+class Prefetch:
+    """The text of the next steps. When more cannot be read, it lasts until all ranks have agreed to save and stop."""
+
+    def __init__(self, loader: Loader, cursor: Cursor, lead: int, interrupts: Interrupts) -> None:
+        self.loader = loader
+        self.cursor = cursor
+        self.interrupts = interrupts
+        self.steps = deque(self._read() for _ in range(1 + lead))
+
+    def _read(self) -> tuple[np.ndarray, Cursor]:
+        blocks, self.cursor = self.loader.take(self.cursor, self.loader.cfg.train_batch_tokens // self.loader.block)
+        return blocks, self.cursor
+
+    def pop(self) -> tuple[np.ndarray, Cursor]:
+        return self.steps.popleft()
+
+    def refill(self) -> None:
+        try:
+            if not self.interrupts.fault:
+                self.steps.append(self._read())
+        except UserError as error:
+            self.interrupts.fault = str(error)
 
 
 class Batch(NamedTuple):
@@ -3529,48 +3693,79 @@ def seconds_between(first: Any, second: Any) -> float:
     return second - first if isinstance(first, float) else first.elapsed_time(second) / 1000
 
 
+def log_paths(folder: Path) -> dict[str, Path]:
+    return {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
+
+
 class Log:
     """The console, the log file and metrics.jsonl. A write that fails never ends a run."""
 
     def __init__(self, silent: bool = False) -> None:
         self.silent = silent
-        self.files: dict[str, Path] = {}
-        self.unwritten = {"log": "", "metrics": ""}
+        self.files: dict[str, io.FileIO] = {}  # Held open, so that their text outlives their folder.
+        self.unwritten = {"log": b"", "metrics": b""}
+        self.cautions: list[str] = []
         self.started: dict[str, tuple[float, float]] = {}
         self.drawn = 0.0
 
     def __call__(self, line: str, console: bool = True) -> None:
         if self.silent:
             return
-        self.unwritten["log"] += line + "\n"
+        self.unwritten["log"] += f"{line}\n".encode(errors="replace")
         if console:
+            self.show(line)
+        self.flush()
+
+    def show(self, line: str) -> None:
+        """On the console alone."""
+        if not self.silent:
             self._draw("")
             with suppress(OSError):
                 print(line, flush=True)
-        self.flush()
 
     def attach(self, folder: Path, heading: str) -> None:
         """Start writing to the run's files; lines logged so far follow the heading."""
-        self.files = {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
-        self.unwritten["log"] = heading + self.unwritten["log"]
-        for kind, path in self.files.items():
-            if path.exists() and path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
-                self.unwritten[kind] = "\n" + self.unwritten[kind]
+        self.unwritten["log"] = heading.encode() + self.unwritten["log"]
+        for kind, path in log_paths(folder).items():
+            self.files[kind] = io.FileIO(path, "a+")
+            if path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
+                self.unwritten[kind] = b"\n" + self.unwritten[kind]
+
+    def save(self, folder: Path) -> None:
+        """Make sure that this folder has the whole text, even if it is a new one. Raises OSError if it cannot."""
+        for kind, path in log_paths(folder).items():
+            if kind in self.files and not path.exists():
+                self.files[kind].seek(0)
+                write_atomically(path, self.files[kind].readall())
+                self.files[kind].close()
+                self.files[kind] = io.FileIO(path, "a+")
+        self._write()
 
     def flush(self) -> None:
-        for kind, path in self.files.items():
-            if self.unwritten[kind]:
-                with suppress(OSError):  # On a full disk the text waits for the next flush.
-                    with path.open("a", encoding="utf-8", errors="replace") as file:
-                        file.write(self.unwritten[kind])
-                    self.unwritten[kind] = ""
+        with suppress(OSError):  # On a full disk the text waits for the next flush.
+            self._write()
+
+    def _write(self) -> None:
+        for kind, file in self.files.items():
+            while text := self.unwritten[kind]:
+                self.unwritten[kind] = text[file.write(text) :]
+
+    def close(self) -> None:
+        self.flush()
+        while self.files:
+            self.files.popitem()[1].close()
 
     def warn(self, text: str) -> None:
         self(f"WARNING: {text}")
 
+    def caution(self, text: str) -> None:
+        """A warning that bears on the score, so that result.json keeps it."""
+        self.cautions.append(text)
+        self.warn(text)
+
     def metric(self, event: str, **values: object) -> None:
-        if self.files:
-            self.unwritten["metrics"] += json.dumps({"event": event, **values}) + "\n"  # Until the next flush.
+        if self.files:  # It waits for the next flush.
+            self.unwritten["metrics"] += json.dumps({"event": event, **values}).encode() + b"\n"
 
     def progress(self, label: str, done: float) -> None:
         """On a terminal, show the share of a phase that is done and the time left."""
@@ -3584,7 +3779,8 @@ class Log:
 
     def _draw(self, text: str) -> None:
         if (text or self.drawn) and sys.stderr.isatty():
-            print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
+            with suppress(OSError):  # The terminal may have hung up.
+                print(f"\r\x1b[K{text}", end="", file=sys.stderr, flush=True)
 
     @contextmanager
     def timed(self, phase: str) -> Iterator[None]:
@@ -3672,10 +3868,14 @@ def host_copy(value: Any) -> Any:
 STATE_VERSION = 2  # Of weights.pt and checkpoints. Version 1 lacks "qat_grid", and numbers AdamW's weights.
 
 
-def save_state(path: Path, kind: str, state: Json) -> None:
+def state_bytes(kind: str, state: Json) -> memoryview:
     buffer = io.BytesIO()
     torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
-    write_atomically(path, buffer.getbuffer())
+    return buffer.getbuffer()
+
+
+def save_state(path: Path, kind: str, state: Json) -> None:
+    write_atomically(path, state_bytes(kind, state))
 
 
 def load_state(path: Path, kind: str) -> Json:
@@ -3690,24 +3890,53 @@ def load_state(path: Path, kind: str) -> Json:
 # ---- Supervision -----------------------------------------------------------------------------------------------------
 
 PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
+BLOW_UP_NATS = 1.0  # A rise of the training loss that is no noise.
+
+
+class Diverged(UserError):
+    """The one failure after which the weights are not worth saving."""
 
 
 class Interrupts:
-    """SIGTERM and Ctrl-C. While there is unsaved training they only set a flag, which the ranks then agree on."""
+    """Reasons to stop. While there is unsaved training they only set a flag, which the ranks then agree on."""
 
     def __init__(self) -> None:
         self.launched = time.perf_counter()
-        self.requested = False
+        self.requested = False  # By a signal.
+        self.fault = ""  # An error that can wait for the end of a step.
         self.unsaved = False
+        self.silent = False
+        self.way_back: Callable[[], str] = lambda: ""  # Gives the command that goes on, if anything is saved.
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take every signal that would end the process. One that is ignored, as SIGHUP is under nohup, stays so."""
+        others = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM
+        numbers = [signal.SIGTERM, signal.SIGINT, *(n for n in others if signal.getsignal(n) == signal.SIG_DFL)]
+        handlers = {number: signal.signal(number, self.handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
 
     def handle(self, *_: object) -> None:
         self.requested = True
         if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
-            os.write(2, b"\ninterrupted; RESUME=1 goes on from the last saved stage\n")
+            self.unsaved = True  # A second signal must not cut this short.
+            with suppress(OSError, UserError):
+                self._say_farewell()
             os._exit(PAUSED)
 
+    def _say_farewell(self) -> None:
+        if not self.silent:
+            command = self.way_back()
+            advice = f"; RESUME=1 goes on from the last saved stage:\n  {command}" if command else ""
+            os.write(2, os.fsencode(f"\ninterrupted{advice}\n"))
+
     def due(self, cfg: Config) -> bool:
-        return self.requested or 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
+        timed_out = 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
+        return self.requested or bool(self.fault) or timed_out
 
 
 class Clock:
@@ -3734,17 +3963,29 @@ class Clock:
 class Pace:
     """Where the time of the steps went, so that a slow machine shows early."""
 
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, guess: float = 0.0) -> None:
         self.job = job
         self.steps = list[float]()
+        self.recent = deque([guess] if guess else [], maxlen=10)
         self.waited = 0.0
         self.busy = np.zeros(job.world.size)
 
+    def usual(self) -> float:
+        return statistics.median_low(self.recent) if self.recent else 0.0
+
+    def slowest(self) -> float:
+        """Of the recent steps, stalls aside: one says nothing of the next step, and room for two would be wasted."""
+        stall = self._stall_seconds()
+        return max((seconds for seconds in self.steps[-10:] if seconds <= stall), default=self.usual())
+
+    def _stall_seconds(self) -> float:
+        return 3 * self.usual() + 0.5 if self.recent else math.inf
+
     def add(self, step: int, seconds: float, waited: float, busy: np.ndarray) -> None:
-        usual = float(np.median(self.steps[-20:])) if self.steps else math.inf
-        if seconds > 3 * usual + 0.5:
+        if seconds > self._stall_seconds():
             self.job.log.warn(f"stall at step {step}: {seconds:.1f} s, of which {waited:.1f} s waiting for data.")
         self.steps.append(seconds)
+        self.recent.append(seconds)
         self.waited = self.waited + waited
         self.busy = self.busy + busy
         if len(self.steps) == 50:
@@ -3794,7 +4035,10 @@ class Monitor:
         self.job = trainer.job
         self.checkpoints = checkpoints
         self.interrupts = interrupts
-        self.pace = Pace(trainer.job)
+        self.pace = Pace(trainer.job, trainer.step_seconds)
+        self.agreed_step = trainer.step
+        self.losses = deque[float](maxlen=10)
+        self.lowest_loss = math.inf  # Of the mean of those.
         self.saved_at = trainer.seconds
         self.phases: set[str] = set()
         self.queued: deque[QueuedStep] = deque()
@@ -3823,14 +4067,13 @@ class Monitor:
         if wholly or self._should_save() or self._near_a_limit():
             self._settle(0)
 
-    def expected_seconds(self, typical: Callable[[list[float]], Any]) -> float:
-        """The time once the steps that are not yet agreed are done, if each takes `typical` of the recent ones."""
-        unseen = len(self.queued) + len(self.reported)
-        return self.trainer.seconds + (unseen * float(typical(self.pace.steps[-10:])) if unseen else 0)
+    def expected_seconds(self) -> float:
+        """The time once the steps that are not yet agreed are done."""
+        return self.trainer.seconds + (self.trainer.step - self.agreed_step) * self.pace.usual()
 
     def find_qat_grid(self, search: GridSearch) -> bool:
         """Returns whether the clock had room for the search."""
-        if out_of_time(self.job.cfg, self.expected_seconds(max), [search.seconds]):
+        if out_of_time(self.job.cfg, self.expected_seconds(), max(search.seconds, self.pace.slowest())):
             return False
         self._settle(0)
         trainer = self.trainer
@@ -3839,6 +4082,19 @@ class Monitor:
         trainer.seconds = self.job.world.largest(self.clock.read())
         self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
         return True
+
+    def review(self, plan: Plan, reason: str) -> None:
+        """Warn if training ended badly. `plan` is its last step's."""
+        cfg = self.job.cfg
+        log = self.job.log
+        planned = plan_step(cfg, self.trainer.step, max(0, cfg._loop_seconds - 4 * self.pace.usual())).lr_scale
+        if reason == "wallclock_cap" and plan.lr_scale > planned + 0.05:
+            log.caution(
+                f"a stall or slow steps ended training at {plan.lr_scale:.2f} of the full learning rate, where "
+                f"{planned:.2f} was planned. A steady run would score better."
+            )
+        if self.losses and (final := statistics.fmean(self.losses)) > self.lowest_loss + BLOW_UP_NATS:
+            log.caution(f"training blew up: its loss rose from {self.lowest_loss:.2f} to {final:.2f}. Lower the rates.")
 
     def save_if_due(self) -> None:
         if self._should_save():
@@ -3853,7 +4109,7 @@ class Monitor:
         """Whether the decision to take another step needs the exact time."""
         if not self.pace.steps or self.trainer.step == self.job.cfg.iterations:
             return True
-        return out_of_time(self.job.cfg, self.expected_seconds(max), self.pace.steps)
+        return out_of_time(self.job.cfg, self.expected_seconds(), 2 * self.pace.slowest())
 
     def _settle(self, lead: int = 0) -> None:
         """Wait for all but the last `lead` steps and report them to the other ranks; then the same for the reports."""
@@ -3874,6 +4130,7 @@ class Monitor:
         _, grad_norm, weight_norm, _, waited, seconds, interrupted, writing = ranks.max(0).tolist()
         self.pace.add(step.number, seconds - self.trainer.seconds, waited, ranks[:, 3])
         self.trainer.seconds = seconds
+        self.agreed_step = step.number
         self.interrupted |= interrupted > 0
         self.writing = writing > 0
         self._record(step._replace(waited=waited), float(ranks[:, 0].sum()), grad_norm, weight_norm)
@@ -3882,8 +4139,10 @@ class Monitor:
         cfg = self.job.cfg
         log = self.job.log
         seconds = self.trainer.seconds
-        finite = math.isfinite(loss + grad_norm + weight_norm)
-        need(finite, f"the loss or its gradient is not finite at step {step.number}. Lower the learning rates.")
+        if not math.isfinite(loss + grad_norm + weight_norm):
+            raise Diverged(f"the loss or its gradient is not finite at step {step.number}. Lower the learning rates.")
+        self.losses.append(loss)
+        self.lowest_loss = min(self.lowest_loss, statistics.fmean(self.losses))
         log.metric(
             "step", step=step.number, train_seconds=seconds, train_loss=loss, lr_scale=step.plan.lr_scale,
             step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * step.waited, grad_norm=grad_norm,
@@ -3904,14 +4163,17 @@ def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
     job.log(step_line(job.cfg, step, seconds, f"val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f}"))
 
 
-def checkpoint_state(trainer: Trainer) -> Json:
-    """Unsharded, so that any number of ranks can load it. Every rank must call this."""
+def checkpoint_state(trainer: Trainer, alone: bool = False) -> Json:
+    """Unsharded, so that any number of ranks can load it. Every rank must call this, unless one must save `alone`."""
     optimizer = trainer.optimizer
     world = trainer.job.world
     momenta = {}
     for i, muon in enumerate(optimizer.muons):
-        whole = torch.empty_like(muon.stack, dtype=torch.float32)
-        world.gather(whole, muon.momentum)
+        whole = torch.zeros_like(muon.stack, dtype=torch.float32)
+        if alone:
+            whole.chunk(world.size)[world.rank].copy_(muon.momentum)
+        else:
+            world.gather(whole, muon.momentum)
         momenta[i] = whole[: len(muon.weights)]
     adam = {name: optimizer.adam.state[weight] for name, weight in optimizer.replicated.items()}
     return {
@@ -3920,6 +4182,7 @@ def checkpoint_state(trainer: Trainer) -> Json:
         "weights": weights_of(trainer.model),
         "position": [trainer.step, trainer.seconds, *trainer.cursor],
         "qat_grid": trainer.qat_grid,
+        "lacks_momentum": alone and world.size > 1,
     }
 
 
@@ -3953,6 +4216,10 @@ def restore_optimizer(optimizer: Optimizer, state: Json) -> None:
         muon.momentum[: len(mine)] = mine
 
 
+def checkpoint_name(step: int) -> str:
+    return f"checkpoint_{step:08d}.pt"
+
+
 class Checkpoints:
     """Rank 0 writes them in the background. An older one is deleted only when two good ones stand."""
 
@@ -3962,6 +4229,7 @@ class Checkpoints:
         self.writer = ThreadPoolExecutor(1)
         self.pending: Future[str] | None = None
         self.last_good: Path | None = None
+        self.unwritten: Json = {}  # The newest one, if the disk refused it.
 
     def load_newest(self) -> Json | None:
         for path in sorted(self.folder.glob("checkpoint_*.pt"), reverse=True):
@@ -3977,12 +4245,14 @@ class Checkpoints:
         state = checkpoint_state(trainer)
         if self.job.world.rank == 0:
             self.finish()
-            path = self.folder / f"checkpoint_{trainer.step:08d}.pt"
+            path = self.folder / checkpoint_name(trainer.step)
             self.pending = self.writer.submit(self._write, path, host_copy(state))
 
     def _write(self, path: Path, state: Json) -> str:
+        self.unwritten = state
         try:
             save_state(path, "golf-checkpoint", state)
+            self.unwritten = {}
             for old in set(self.folder.glob("checkpoint_*")) - {path, self.last_good}:
                 old.unlink()
         except OSError as error:
@@ -4015,6 +4285,8 @@ def base_knobs() -> Json:
 
 def given_knobs(env: Mapping[str, str]) -> Json:
     given = {spec.name: parse_knob(spec, env[spec.name.upper()]) for spec in fields(Config) if spec.name.upper() in env}
+    paths = matching(given, "*_path out_dir start_from")
+    given |= {name: os.path.expanduser(given[name]) for name in paths}  # A shell leaves a quoted ~ as it is.
     return {name: value for name, value in given.items() if value != ""}
 
 
@@ -4192,7 +4464,7 @@ def inert_knobs(cfg: Config) -> dict[str, str]:
         (cfg.ttt_mode == "sgd", "TTT_MODE=sgd", "ttt_*lora* ttt_beta2 ttt_weight_decay ttt_*_size"),
         (final_mode(cfg) == "lora", "LoRA has windows of its own", "eval_mode eval_stride"),
         (cfg.eval_mode != "sliding", f"EVAL_MODE={cfg.eval_mode}", "eval_stride"),
-        (not cfg.num_loops, "NUM_LOOPS=0", "loop_* enable_looping_at"),
+        (not cfg.num_loops, "NUM_LOOPS=0", "loop* enable_looping_at"),
         (not cfg.ve_enabled, "VE_ENABLED=0", "ve_layers ve_dim"),
         (not cfg.bigram_vocab_size, "BIGRAM_VOCAB_SIZE=0", "bigram_dim"),
         (not cfg.window_attn_layers, "WINDOW_ATTN_LAYERS is empty", "window_attn_size"),
@@ -4212,10 +4484,14 @@ def inert_knobs(cfg: Config) -> dict[str, str]:
     return {reason: patterns for holds, reason, patterns in rules if holds}
 
 
+def as_variables(env: Mapping[str, str]) -> str:
+    """The knobs among these, as a shell would take them."""
+    return " ".join(f"{name.upper()}={shlex.quote(env[name.upper()].strip())}" for name in given_knobs(env))
+
+
 def report_settings(env: Mapping[str, str], cfg: Config, log: Log) -> None:
     given = given_knobs(env)
-    overrides = [f"{name.upper()}={shlex.quote(env[name.upper()].strip())}" for name in given if name != "recipe"]
-    log(f"recipe:{cfg.recipe} overrides: {' '.join(overrides) or 'none'}")
+    log(f"recipe:{cfg.recipe} overrides: {as_variables({**env, 'RECIPE': ''}) or 'none'}")
     for warning in unread_variables(env, cfg.recipe):
         log.warn(warning)
     groups = {"START_FROM's file sets the model": [name for name in given if given[name] != getattr(cfg, name)]}
@@ -4236,7 +4512,7 @@ def usage() -> str:
         f"RECIPE picks the defaults ({', '.join(RECIPES)}), and other variables override them. These are window's:",
         "",
     ]
-    comments = dict(re.findall(r"^    (\w+): .*_knob\(.*\)  # (.*)", Path(__file__).read_text("utf-8"), re.MULTILINE))
+    comments = dict(re.findall(r"^    (\w+): .*_knob\(.*\)  # (.*)", SOURCE.decode(), re.MULTILINE))
     for name, value in asdict(Config()).items():
         shown = ",".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else value
         lines.append(f"  {f'{name.upper()}={shown}':36} {comments.get(name, '')}".rstrip())
@@ -4338,8 +4614,8 @@ def probe_gradients(job: Job, model: GPT) -> list[str]:
 def time_calibration(job: Job, model: GPT) -> tuple[Curvature, float]:
     """The curvature of one microbatch, and its seconds on the slowest rank."""
     cfg, world = job.cfg, job.world
-    tokens = random_tokens(cfg, model.bos_id, calibration_rows(cfg) * cfg.train_seq_len + 1, 2)
-    batch = make_batch(*cut_sequences(tokens[None], cfg.train_seq_len), model.mask_id, world.device)
+    block = random_tokens(cfg, model.bos_id, block_length(cfg) + 1, block_length(cfg) // 1024)
+    batch = make_batch(*next(calibration_batches(cfg, itertools.repeat(block[None]))), model.mask_id, world.device)
     for _ in range(2):  # The first pass loads kernels, which the real one will find loaded.
         start = world.now()
         curvature = measure_curvature(model, [batch], cfg.export)
@@ -4484,7 +4760,7 @@ def warn_of_repeats(job: Job, data: Dataset, steps: float) -> None:
     held = sum(data.lengths[path] for path in data.train) * data.fused_share
     if wanted > held:
         shards = math.ceil(len(data.train) * wanted / held)
-        job.log.warn(
+        job.log.caution(
             f"the data repeats: about {steps:.0f} steps make {wanted / held:.1f} passes over {len(data.train)} "
             f"training shard(s). One pass needs {shards}: see TRAIN_SHARDS, or `golf data fetch --train-shards`."
         )
@@ -4534,13 +4810,19 @@ def claim_folder(cfg: Config) -> Path:
                 folder.mkdir(exist_ok=cfg.resume)
                 break
         need(not cfg.resume, f"{folder} is not a run's folder. Choose another RUN_ID.")
+    while (folder / "moved").is_dir():  # See RunFolder.
+        folder = (folder / "moved").resolve()
+    lock_folder(folder)
+    return folder
+
+
+def lock_folder(folder: Path) -> None:
     try:
         fcntl.lockf(os.open(folder / "lock", os.O_CREAT | os.O_WRONLY, 0o666), fcntl.LOCK_EX | fcntl.LOCK_NB)
     except BlockingIOError:
         raise UserError(f"another process is running {folder}. Wait for it, or choose another RUN_ID.") from None
     except OSError as error:
         print(f"WARNING: cannot lock {folder} ({error.strerror}); start only one run in it.")
-    return folder
 
 
 def read_json(path: Path) -> Json:
@@ -4552,21 +4834,32 @@ def read_json(path: Path) -> Json:
     return content
 
 
+def knob_values(values: Json, *scopes: str) -> Json:
+    """As JSON would hold them. A knob that `values` is too old to have was off."""
+    values = base_knobs() | values
+    return json.loads(json.dumps({name: values[name] for name in knob_names(*scopes)}))
+
+
 def open_notes(cfg: Config, data: Dataset, folder: Path) -> Json:
     """run.json: what must not change during this run, and what its finished stages found."""
-    names = knob_names("model", "maths")
-    settings, base = (json.loads(json.dumps({name: v[name] for name in names})) for v in (asdict(cfg), base_knobs()))
+    settings = knob_values(asdict(cfg), "model", "maths")
     settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
-    notes = read_json(folder / "run.json") or {"format_version": RUN_VERSION, "settings": settings, "resumes": -1}
-    started = base | notes["settings"]  # A knob that came later was off.
+    source = hashlib.sha256(Path(cfg.start_from).read_bytes()).hexdigest() if cfg.start_from else None
+    fresh: Json = {"format_version": RUN_VERSION, "settings": settings, "start_from_sha256": source, "resumes": -1}
+    notes = read_json(folder / "run.json") or fresh
+    started = knob_values({}, "model", "maths") | notes["settings"]
     changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
     need(not changed, f"{folder} was started with {', '.join(changed)}. Restore that, or choose another RUN_ID.")
+    need(
+        notes.get("start_from_sha256", source) == source,
+        f"{cfg.start_from} has changed since {folder} was started from it. Choose another RUN_ID to score the new one.",
+    )
     return notes | {"resumes": notes["resumes"] + 1}
 
 
 def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Dataset, Json | None]:
     """Check all that can be checked without a device. Returns the settings, the data and any START_FROM model."""
-    source = env.get("START_FROM", "").strip()
+    source = given_knobs(env).get("start_from", "")
     saved = read_model(Path(source)) if source else None
     cfg = Config.from_env(env, saved["config"] if saved else None)
     report_settings(env, cfg, log)
@@ -4577,7 +4870,7 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
         need(trained_with["sha256"] == data.tokenizer.sha256, f"{source} needs the tokenizer {trained_with['name']}.")
         own_script = Path(source).with_name("train_gpt.py")
         if own_script.is_file() and own_script.read_bytes() != code:
-            log.warn(f"{source} was written by {own_script}. If that has another forward pass, this score is not its.")
+            log.caution(f"{source} was written by {own_script}. If its forward pass differs, this score is not its.")
     cfg = replace(
         cfg, vocab_size=data.tokenizer.vocab_size, data_path=str(data.folder), tokenizer_path=str(data.tokenizer_path)
     )
@@ -4649,40 +4942,85 @@ class Exported(NamedTuple):
     tensors: Sequence[Json] = ()
 
 
+RESCUE_PLACES = (None, "/dev/shm")  # The temporary folder, or else memory.
+
+
 class RunFolder:
-    """A run's files, which rank 0 alone reads and writes."""
+    """A run's files, which rank 0 alone reads and writes.
+
+    If the disk fills or the folder goes, the whole run moves to a rescue folder, and a link named `moved` points there.
+    """
 
     def __init__(self, job: Job, data: Dataset, path: Path) -> None:
         self.job = job
         self.path = path
         self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, path))
-        self.files = {name: path / name for name in ("weights.pt", "model.bin")}
+        self.written: dict[str, bytes | memoryview] = {}  # Kept, since the folder may be gone when they must move.
 
-    def store(self, name: str, write: Callable[[Path], None]) -> None:
-        """If the disk is full, the temporary folder is better than losing the run."""
+    def write(self, name: str, content: bytes | memoryview) -> None:
+        """On rank 0, with no word to the others."""
+        self.written[name] = content
+        fault = self._fault_in(self.path, [name])
+        if fault and (name == "weights.pt" or "training" in self.notes):
+            for path in self.path.glob("checkpoint_*"):  # The weights supersede them.
+                with suppress(OSError):
+                    path.unlink()
+            fault = self._fault_in(self.path, [name])
+        if fault:
+            self._rescue(fault)
 
-        def attempt() -> Path:
-            try:
-                write(path := self.path / name)
-            except OSError as error:
-                write(path := Path(tempfile.mkdtemp(prefix="golf_"), name))
-                self.job.log.warn(f"could not write to {self.path} ({error.strerror}); {name} is at {path}.")
-            return path
+    def _fault_in(self, folder: Path, names: Iterable[str]) -> str:
+        """Write these files and the log there. Returns what went wrong, or ""."""
+        try:
+            for name in names:
+                write_atomically(folder / name, self.written[name])
+            self.job.log.save(folder)
+        except OSError as error:
+            return error.strerror or str(error)
+        return ""
 
-        self.files[name] = self.job.world.on_leader(attempt)
+    def _rescue(self, fault: str) -> None:
+        for name in {"weights.pt", "model.bin", "result.json"} - set(self.written):
+            with suppress(OSError):  # An earlier launch may have left them.
+                self.written[name] = (self.path / name).read_bytes()
+        for place in RESCUE_PLACES:
+            with suppress(OSError):
+                folder = Path(tempfile.mkdtemp(prefix="golf_", dir=place), self.path.name)
+                folder.mkdir()
+                if not self._fault_in(folder, self.written):
+                    return self._move_to(folder, fault)
+                shutil.rmtree(folder.parent)
+        raise UserError(f"cannot write to {self.path} ({fault}), nor to the temporary folder. Free some space.")
 
-    def store_bytes(self, name: str, content: bytes) -> None:
-        self.store(name, lambda path: write_atomically(path, content))
+    def _move_to(self, folder: Path, fault: str) -> None:
+        lock_folder(folder)
+        with suppress(OSError):
+            (self.path / "moved").symlink_to(folder)
+        self.job.log.warn(f"could not write to {self.path} ({fault}), so the run is now in {folder}. Copy it soon.")
+        self.path = folder
+
+    def store(self, name: str, content: Callable[[], bytes | memoryview]) -> None:
+        """On every rank, though only rank 0 makes the content."""
+
+        def write() -> Path:
+            self.write(name, content())
+            return self.path
+
+        self.path = self.job.world.on_leader(write)
 
     def store_json(self, name: str, content: Json) -> None:
-        self.store_bytes(name, json.dumps(content, indent=1).encode() + b"\n")
+        self.store(name, lambda: json.dumps(content, indent=1).encode() + b"\n")
 
     def note(self, **facts: Any) -> None:
         self.notes |= facts
         self.store_json("run.json", self.notes)
 
+    def warnings(self) -> list[str]:
+        """Those that bear on the score: of earlier launches, and of this one so far."""
+        return list(dict.fromkeys([*self.notes.get("warnings", ()), *self.job.log.cautions]))
+
     def load(self, name: str) -> Weights:
-        return self.job.world.on_leader(lambda: read_model(self.files[name])["weights"])
+        return self.job.world.on_leader(lambda: read_model(self.path / name)["weights"])
 
     def recover(self, name: str, stage: str) -> Weights | None:
         """The weights in a finished stage's file, if they are whole."""
@@ -4691,6 +5029,22 @@ class RunFolder:
         except UserError as error:
             self.job.log.warn(f"repeating the {stage}: {error}")
             return None
+
+    def holds_training(self) -> bool:
+        """Whether there is anything for RESUME=1 to take up. If the folder has gone, this rescues it first."""
+        if "weights.pt" in self.written and not self.path.exists():
+            self._rescue("it is gone")
+        return any(any(self.path.glob(pattern)) for pattern in ("checkpoint_*.pt", "weights.pt", "model.bin"))
+
+
+def resume_command(env: Mapping[str, str], folder: RunFolder) -> str:
+    """The command that takes up this run; "" if it has saved nothing."""
+    if not folder.holds_training():
+        return ""
+    place = {"RESUME": "1", "RUN_ID": folder.path.name, "OUT_DIR": str(folder.path.parent)}
+    processes = int(env.get("LOCAL_WORLD_SIZE", 1))
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] if processes > 1 else []
+    return f"{as_variables({**env, **place})} {shlex.join([sys.executable, *torchrun, __file__])}"
 
 
 class Run:
@@ -4706,6 +5060,8 @@ class Run:
         self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
         self.scorer = build_model(job, data.tokenizer.bos_id).eval()
         self.levels = export_levels(self.scorer)
+        will_loop = bool(job.cfg.start_from) or job.cfg.enable_looping_at < 1
+        self.follow_route(folder.notes.get("loops_enabled", will_loop))
 
     @functools.cached_property
     def loader(self) -> Loader:
@@ -4719,6 +5075,13 @@ class Run:
         model = build_model(self.job, self.data.tokenizer.bos_id)
         set_weights(weights_of(model), self.initial)
         return model
+
+    def follow_route(self, looped: bool) -> None:
+        """Score and save the route that was trained: weights that never looped do badly when they are made to."""
+        cfg = self.job.cfg
+        self.loops_enabled = cfg.loops_enabled and (looped or not cfg.num_loops)
+        self.scorer.routes[True] = layer_route(cfg, self.loops_enabled)
+        self.description["config"]["loops_enabled"] = self.loops_enabled
 
     def saved_part(self, weights: Weights) -> Weights:
         return {name: weights[name] for name in self.levels}
@@ -4747,6 +5110,8 @@ def open_log(run: Run) -> None:
         need(free > wanted or "training" in folder.notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
         script = folder.path / "train_gpt.py"
         known = script.exists() and script.read_bytes() == run.code
+        if script.exists() and not known and folder.holds_training():
+            job.log.caution("the script changed between launches. The log has both; the folder has the newer one.")
         job.log.attach(folder.path, "" if known else f"{run.code.decode(errors='replace')}\n{'=' * 100}\n")
 
     job.world.on_leader(start)
@@ -4755,9 +5120,20 @@ def open_log(run: Run) -> None:
     job.log(f"environment:{json.dumps(describe_machine(job.world, run.code))}")
     job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
     job.log(f"data:{json.dumps(run.data.describe())}")
+    if source := folder.notes.get("start_from_sha256"):
+        job.log(f"start_from_sha256:{source}")
     job.log(f"model_params:{count}")
-    folder.store_bytes("train_gpt.py", run.code)
-    folder.note(model_params=count)
+    job.log(f"bits_per_weight:{bits_per_weight(run.scorer, run.budget):.2f} at most, under ARTIFACT_BYTES")
+    store_script(run)
+    folder.note(model_params=count, warnings=folder.warnings())
+
+
+def store_script(run: Run) -> None:
+    """With its readable source, which `golf pack` leaves beside a packed script."""
+    run.folder.store("train_gpt.py", lambda: run.code)
+    readable = Path(__file__).with_suffix(".source.py")
+    if run.job.world.on_leader(readable.is_file):
+        run.folder.store("train_gpt.source.py", readable.read_bytes)
 
 
 def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
@@ -4770,42 +5146,125 @@ def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> t
     if state := world.on_leader(checkpoints.load_newest):
         restore(trainer, state)
         job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
+        restarts = ", and most of Muon's momentum began again from zero" if state.get("lacks_momentum") else ""
+        job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
+        run.folder.note(warnings=run.folder.warnings())
+    trainer.step_seconds = world.largest(step_seconds or trainer.seconds / max(1, trainer.step))
     torch.manual_seed(int(digest([cfg.seed, world.rank, trainer.step])[:8], 16))  # For dropout and its like.
     if step_seconds:
         return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
     return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
 
 
+SALVAGE_STEPS = 20  # Fewer are cheaper to take again than the momentum that a lone rank lacks.
+
+
+def salvage(run: Run, loop: Loop) -> None:
+    """Save after an error, when other ranks may be dead. Each that sees the folder tries, and the first one does it."""
+    trainer = loop.trainer
+    world = run.job.world
+    loop.monitor.checkpoints.finish()
+    good_enough = checkpoint_name(max(1, trainer.step - SALVAGE_STEPS * (world.size > 1)))
+    if not trainer.step or any(path.name >= good_enough for path in run.folder.path.glob("checkpoint_*.pt")):
+        return
+    trainer.seconds = loop.monitor.expected_seconds()
+    state = host_copy(checkpoint_state(trainer, alone=True))
+    if all(weight.isfinite().all() for weight in state["weights"].values()):
+        name = checkpoint_name(trainer.step)
+        content = state_bytes("golf-checkpoint", state)
+        if world.rank == 0:
+            run.folder.write(name, content)
+        else:
+            write_atomically(run.folder.path / name, content)
+
+
+@contextmanager
+def taking_turns(folder: Path) -> Iterator[None]:
+    """Among the ranks that see this folder, if its file system has such locks."""
+    with ExitStack() as held:
+        with suppress(OSError):
+            descriptor = os.open(folder, os.O_RDONLY)
+            held.callback(os.close, descriptor)
+            fcntl.flock(descriptor, fcntl.LOCK_EX)
+        yield
+
+
+@contextmanager
+def saving_on_error(run: Run, loop: Loop) -> Iterator[None]:
+    run.interrupts.unsaved = True
+    try:
+        yield
+    except Diverged:
+        raise
+    except Exception:
+        try:
+            with taking_turns(run.folder.path):
+                salvage(run, loop)
+        except Exception as error:  # The first error is the one to show.
+            run.job.log.warn(f"could not save the training so far ({first_line(error)}).")
+        raise
+
+
 def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
     """The averaged weights, saved as weights.pt; None if the run was paused."""
-    job = run.job
-    log = run.job.log
-    checkpoints = Checkpoints(job, run.folder.path)
+    checkpoints = Checkpoints(run.job, run.folder.path)
     trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
-    warn_of_repeats(job, run.data, expected_steps or 0)
+    warn_of_repeats(run.job, run.data, expected_steps or 0)
     graphs = graphs_compiled()
-    run.interrupts.unsaved = True
     loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
-    reason = loop.run(
-        lambda: run.validate(trainer.averages.result(), trainer.step, trainer.seconds),
-        GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds),
-    )
-    checkpoints.finish()
-    loop.monitor.pace.report()
-    where = f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{job.cfg.iterations}"
-    if reason == "paused":
-        log(f"paused: {where}; RESUME=1 RUN_ID={run.folder.path.name} goes on")
-        job.world.gather_numbers(0)  # Leaving before rank 0 has saved would make torchrun end it.
-        return None
+
+    def validate() -> float:
+        nonlocal graphs
+        graphs -= graphs_compiled()  # Before the loops start it needs a graph of its own, which is off the clock.
+        run.follow_route(loop.plan.looped)
+        bpb = run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
+        graphs += graphs_compiled()
+        return bpb
+
+    with saving_on_error(run, loop):
+        grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
+        reason = loop.run(validate, grid_search)
+        checkpoints.finish()
+        loop.monitor.pace.report()
+        if reason == "paused":
+            pause(run, loop)
+            return None
+        if expected_steps is None:
+            warn_of_repeats(run.job, run.data, trainer.step)
+        return end_training(run, loop, reason, int(run.job.world.largest(graphs_compiled() - graphs)))
+
+
+def training_position(trainer: Trainer) -> str:
+    return f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{trainer.job.cfg.iterations}"
+
+
+def pause(run: Run, loop: Loop) -> None:
+    """Say how to go on, once the checkpoint is on some disk. A fault of any rank's then ends the run as an error."""
+    job = run.job
+    checkpoints = loop.monitor.checkpoints
+    if job.world.on_leader(lambda: bool(checkpoints.unwritten)):
+        name = checkpoint_name(loop.trainer.step)
+        run.folder.store(name, lambda: state_bytes("golf-checkpoint", checkpoints.unwritten))
+    job.log(f"paused: {training_position(loop.trainer)}; RESUME=1 RUN_ID={shlex.quote(run.folder.path.name)} goes on")
+    fault = max(job.world.gather_objects(run.interrupts.fault))
+    need(not fault, fault)
+    job.log(f"  {run.interrupts.way_back()}")
+
+
+def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> Weights:
+    trainer = loop.trainer
+    cfg = run.job.cfg
+    log = run.job.log
     if reason != "iterations":
-        log(f"stopping_early: {reason} {where}")
-    if expected_steps is None:
-        warn_of_repeats(job, run.data, trainer.step)
-    recompiles = int(job.world.largest(graphs_compiled() - graphs))
+        log(f"stopping_early: {reason} {training_position(trainer)}")
     averaged = "+".join(trainer.averages.means) or "last"
     log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
+    loop.monitor.review(loop.plan, reason)
+    run.follow_route(loop.plan.looped)
+    if run.loops_enabled != cfg.loops_enabled:
+        log.caution("training ended before ENABLE_LOOPING_AT, so the model is saved and scored without its loops.")
     weights = host_copy(run.saved_part(trainer.averages.result()))
-    grid = {"coarseness": trainer.qat_grid, "artifact_bytes": job.cfg.artifact_bytes}
+    grid = {"coarseness": trainer.qat_grid, "artifact_bytes": cfg.artifact_bytes}
     trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles)
     keep(run, weights, trained, trainer.cursor, grid)
     return weights
@@ -4814,8 +5273,9 @@ def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
 def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
     """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
     state = run.description | {"weights": weights, "qat_grid": qat_grid}
-    run.folder.store("weights.pt", lambda path: save_state(path, "golf-weights", state))
-    run.folder.note(training=trained._asdict(), cursor=cursor, qat_grid=qat_grid)
+    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))
+    facts = {"cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
+    run.folder.note(training=trained._asdict(), **facts, warnings=run.folder.warnings())
     run.interrupts.unsaved = False
     if run.interrupts.requested:
         run.interrupts.handle()
@@ -4825,7 +5285,7 @@ def adopt(run: Run, saved: Json) -> None:
     """Take the START_FROM file as the product of the stages that it skips."""
     source = Path(run.job.cfg.start_from)
     if is_artifact(source):
-        run.folder.store_bytes("model.bin", source.read_bytes())
+        run.folder.store("model.bin", source.read_bytes)
         run.folder.note(training=Trained()._asdict(), export=Exported()._asdict())
     elif "training" not in run.folder.notes:
         keep(run, saved["weights"], Trained(), (0, 0), saved.get("qat_grid"))
@@ -4857,7 +5317,7 @@ def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
     with job.log.timed("export"):
         exporter = Exporter(job, weights, run.levels, curvature, run.description)
         artifact, packed = exporter.export(run.budget, trained_grid(run))
-    run.folder.store_bytes("model.bin", artifact)
+    run.folder.store("model.bin", lambda: artifact)
     tensors = []
     for name, weight in weights.items():
         size = len(packed[name].blob)
@@ -4866,32 +5326,106 @@ def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
         if run.levels[name]:
             line = f"tensor:{name} bytes:{size} bits_per_weight:{8 * size / weight.numel():.3f}"
             job.log(line if damage is None else f"{line} damage:{damage:.2e}", console=False)
-    run.folder.note(export=Exported(float_bpb, seconds, tensors)._asdict())
+    run.folder.note(export=Exported(float_bpb, seconds, tensors)._asdict(), float_seq_len=cfg.eval_seq_len)
 
 
-def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
-    """Score the weights that were read back from model.bin, and write result.json."""
+def rescore_floats(run: Run) -> None:
+    """What the export lost is the gap between two scores, which must be taken at one length."""
+    notes = run.folder.notes
+    length = run.job.cfg.eval_seq_len
+    if (
+        notes["export"]["float_plain_bpb"]
+        and notes.get("float_seq_len", notes["settings"].get("eval_seq_len")) != length
+    ):
+        bpb = None
+        with suppress(UserError):  # Without weights.pt the gap is unknown.
+            bpb = run.evaluate(run.folder.load("weights.pt"), "plain").bpb
+        run.folder.note(export=notes["export"] | {"float_plain_bpb": bpb}, float_seq_len=length)
+
+
+def begin_attempt(run: Run, earlier: Json) -> list[Json]:
+    """Count this evaluation before it starts, so that one which fails is on record too. Returns all of them."""
+    folder = run.folder
+    before = folder.notes.get("evaluations", [])
+    if earlier and not before:  # The first release kept no list.
+        before = [{"settings": knob_values(earlier["config"], "evaluation"), "val_bpb": earlier["val_bpb"]}]
+    attempts = [*before, {"settings": knob_values(asdict(run.job.cfg), "evaluation"), "val_bpb": None}]
+    run.job.log(f"evaluation_attempt:{len(attempts)}")
+    folder.note(evaluations=attempts)
+    if earlier:
+        folder.store_json("result.json", earlier | {"evaluations": attempts})
+    return attempts
+
+
+def score(run: Run, weights: Weights, rehearsal: Rehearsal, earlier: Json) -> Json:
+    """Score the weights that were read back from model.bin, and write result.json. `earlier` is the one before."""
     job = run.job
     cfg = run.job.cfg
     log = run.job.log
-    size = job.world.on_leader(lambda: run.folder.files["model.bin"].stat().st_size)
+    size = job.world.on_leader(lambda: (run.folder.path / "model.bin").stat().st_size)
+    attempts = begin_attempt(run, earlier)
     log(f"Code size: {len(run.code)} bytes")
     log(f"Total submission size {cfg.export}: {len(run.code) + size} bytes")
-    graphs = graphs_compiled()
-    scores = []
-    for mode in reported_modes(cfg):
-        scores.append(run.evaluate(weights, mode))
-        log_score(log, f"{cfg.export}_{EVALUATORS[mode].label}", scores[-1])
-    if graphs_compiled() > graphs:
-        log.warn("the evaluation's time includes a recompile.")
-    if job.world.device.type == "cuda":
-        log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
-    result = summarise(run, scores[0], scores[-1], size) | {"probes": rehearsal.probes}
+    scores = score_modes(run, weights)
+    attempts[-1]["val_bpb"] = scores[-1].bpb
+    result = summarise(run, scores[0], scores[-1], size)
+    review_result(job, result)
+    result |= {"probes": rehearsal.probes, "evaluations": attempts, "warnings": run.folder.warnings()}
     log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
     report(log, result)
     result |= {"environment": describe_machine(job.world, run.code), "data": run.data.describe(), "config": asdict(cfg)}
+    run.folder.note(evaluations=attempts)
+    job.world.on_leader(lambda: (run.folder.path / "losses.npy").unlink(missing_ok=True))
     run.folder.store_json("result.json", result)
+    job.world.on_leader(lambda: save_losses(run, scores[-1].losses))
     return result
+
+
+def score_modes(run: Run, weights: Weights) -> list[Score]:
+    """The plain score first, and the final one last."""
+    job = run.job
+    graphs = graphs_compiled()
+    scores = []
+    for mode in reported_modes(job.cfg):
+        scores.append(run.evaluate(weights, mode))
+        log_score(job.log, f"{job.cfg.export}_{EVALUATORS[mode].label}", scores[-1])
+    if graphs_compiled() > graphs:
+        job.log.warn("the evaluation's time includes a recompile.")
+    if job.world.device.type == "cuda":
+        job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
+    return scores
+
+
+def save_losses(run: Run, losses: Tensor) -> None:
+    """For `golf diff`. They are not worth moving the run for."""
+    buffer = io.BytesIO()
+    np.save(buffer, losses.cpu().numpy())
+    try:
+        write_atomically(run.folder.path / "losses.npy", buffer.getbuffer())
+    except OSError as error:
+        run.job.log.show(f"WARNING: could not write losses.npy ({error.strerror}), which only `golf diff` needs.")
+
+
+def export_loss(result: Json) -> float | None:
+    floats = result["float_plain_bpb"]
+    return None if floats is None else result["artifact_plain_bpb"] - floats
+
+
+def review_result(job: Job, result: Json) -> None:
+    """Warn of scores that are true, but are not what anyone meant to get."""
+    cfg = job.cfg
+    plain = result["artifact_plain_bpb"]
+    chance = bits_per_byte(math.log(cfg.vocab_size) * result["val_tokens"], result["val_bytes"])
+    lost = export_loss(result) or 0
+    if plain - lost > 1.02 * chance:
+        job.log.caution(f"training blew up: the model is worse than the {chance:.2f} of guessing. Lower the rates.")
+    if lost > 0.05:
+        job.log.caution(f"the export lost {lost:.3f} bits per byte. Raise ARTIFACT_BYTES, or train a smaller model.")
+    if cfg.ttt_enabled and result["val_bpb"] > plain + 0.001:
+        job.log.caution(
+            f"adapting scored {result['val_bpb']:.4f}, worse than the frozen model's {plain:.4f}. "
+            "Lower its rate, and score again with RESUME=1."
+        )
 
 
 def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
@@ -4919,6 +5453,7 @@ def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
         "bytes_code": len(run.code),
         "bytes_model": model_bytes,
         "bytes_total": total_bytes,
+        "bits_per_weight": bits_per_weight(run.scorer, model_bytes),
         "resumes": notes["resumes"],
         **trained._asdict(),
         **exported._asdict(),
@@ -4943,13 +5478,20 @@ def report(log: Log, result: Json) -> None:
     log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
 
 
-def complete(run: Run, saved: Json | None) -> Json | None:
+def conclusion(result: Json, folder: Path) -> str:
+    lost = export_loss(result)
+    export = "" if lost is None else f"; the export lost {lost:.4f}"
+    return f"done: {result['val_bpb']:.4f} bits per byte{export}; the model is {folder / 'model.bin'}"
+
+
+def complete(run: Run, saved: Json | None, earlier: Json) -> Json | None:
     """Train, export, reload and score, but for what START_FROM or an earlier launch supplies. None if paused."""
     open_log(run)
     if saved:
         adopt(run, saved)
     restored = run.folder.recover("model.bin", "export")
     weights = restored or (saved["weights"] if saved else run.folder.recover("weights.pt", "training"))
+    need(weights or not earlier, f"{run.folder.path} has no model left to score again. Choose another RUN_ID to train.")
     if not (weights or run.folder.notes["resumes"]):
         run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
     with run.job.log.timed("rehearsal"):
@@ -4961,26 +5503,33 @@ def complete(run: Run, saved: Json | None) -> Json | None:
     if not restored:
         export(run, weights, rehearsal)
         restored = run.folder.load("model.bin")
-    return score(run, restored, rehearsal)
+    rescore_floats(run)
+    return score(run, restored, rehearsal, earlier)
 
 
 def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
-    code = Path(__file__).read_bytes()
     configure_allocator()
-    cfg, data, saved = prepare(env, log, code)
+    cfg, data, saved = prepare(env, log, SOURCE)
     keep_compile_cache(cfg)
-    job = fit_machine(Job(cfg, World.join(env, cfg.dist_timeout_seconds), log))
-    path = job.world.on_leader(lambda: claim_folder(cfg))
+    world = World.join(env, cfg.dist_timeout_seconds)
+    need(
+        len(set(world.gather_objects(digest(SOURCE)))) == 1, "the ranks run different scripts. Give all the same file."
+    )
+    job = fit_machine(Job(cfg, world, log))
+    path = world.on_leader(lambda: claim_folder(cfg))
     job = replace(job, cfg=replace(job.cfg, run_id=path.name))
     folder = RunFolder(job, data, path)
-    if result := job.world.on_leader(lambda: read_json(path / "result.json")):
+    interrupts.way_back = lambda: resume_command(env, folder)
+    result = world.on_leader(lambda: read_json(path / "result.json"))
+    if result and knob_values(result["config"], "evaluation") == knob_values(asdict(cfg), "evaluation"):
         log(f"{path} is finished")
         report(log, result)
     else:
-        result = complete(Run(job, data, folder, code, interrupts), saved)
-    job.world.leave()
+        result = complete(Run(job, data, folder, SOURCE, interrupts), saved, result)
+    world.leave()
     if not result:
         return PAUSED if interrupts.requested else 0
+    log.show(conclusion(result, folder.path))
     return 0 if result["verdict"]["size"] and result["verdict"]["train_time"] else 3  # Evaluation can be redone.
 
 
@@ -4988,35 +5537,44 @@ def explain(error: Exception) -> str:
     """The message for a failure that is no bug in this script; "" for any other, which keeps its traceback."""
     text = str(error).strip().partition("\n")[0]
     if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in text:
-        return f"out of memory. Lower MICRO_BATCH_TOKENS or set RECOMPUTE=1; neither changes the maths. ({text[:200]})"
+        return (
+            "out of memory. Lower MICRO_BATCH_TOKENS or set RECOMPUTE=1; neither changes the maths. If that does not "
+            f"help, the model, a sequence length or the batch is too large for this machine. ({text[:200]})"
+        )
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text):
         return f"another rank died, or gave no answer within DIST_TIMEOUT_SECONDS. RESUME=1 goes on. ({text[:300]})"
     return text if isinstance(error, (UserError, OSError)) else ""
+
+
+def fail(error: Exception, env: Mapping[str, str], log: Log, interrupts: Interrupts) -> None:
+    """Say what went wrong, unless a traceback is to, and how to go on."""
+    lines = [f"error: {explain(error) or first_line(error)}"]
+    with suppress(OSError, UserError):
+        if command := interrupts.way_back():
+            lines.append(f"The training so far is saved. Mend the cause, then go on with:\n  {command}")
+    log("\n".join(lines), console=False)
+    if env.get("LOCAL_RANK", "0") != "0" and log.silent:
+        signal.signal(signal.SIGTERM, signal.SIG_DFL)
+        time.sleep(2 if explain(error) else 0)  # If all ranks fail alike, the first says so and torchrun ends the rest.
+    with suppress(OSError):
+        print("\n".join(lines), file=sys.stderr, flush=True)
 
 
 def main(env: Mapping[str, str] = os.environ) -> int:
     """Run with these variables. Returns 0, or 2 on an error, 3 over the size or training limit, 75 if interrupted."""
     log = Log()
     interrupts = Interrupts()
-    handlers = {number: signal.signal(number, interrupts.handle) for number in (signal.SIGTERM, signal.SIGINT)}
-    try:
-        log.silent = launch_place(env)[0] > 0
-        return launch(env, log, interrupts)
-    except Exception as error:
-        if not (message := explain(error)):
-            raise
-        log(f"error: {message}", console=False)
-        if env.get("LOCAL_RANK", "0") != "0":
-            signal.signal(signal.SIGTERM, signal.SIG_DFL)
-            time.sleep(2)  # If all ranks fail alike, the first says so and torchrun ends the others.
-        print(f"error: {message}", file=sys.stderr, flush=True)
-        if dist.is_initialized():
-            os._exit(2)  # A normal exit would wait for ranks that may be gone.
-        return 2
-    finally:
-        log.flush()
-        for number, handler in handlers.items():
-            signal.signal(number, handler)
+    with interrupts.listening(), closing(log):
+        try:
+            log.silent = interrupts.silent = launch_place(env)[0] > 0
+            return launch(env, log, interrupts)
+        except Exception as error:
+            fail(error, env, log, interrupts)
+            if not explain(error):
+                raise
+            if dist.is_initialized():
+                os._exit(2)  # A normal exit would wait for ranks that may be gone.
+            return 2
 
 
 if __name__ == "__main__":

@@ -19,6 +19,7 @@ knob's, and the variables of the leaderboard's scripts that this one does not re
 |---|---|
 | model | Defines the network. Saved models carry it, and under `START_FROM` the file's value wins |
 | maths | Changes the result. `RESUME=1` refuses a change, as it does for the model |
+| evaluation | Changes only the score. `RESUME=1` with another value scores the same model again |
 | local | Suits the run to a machine and changes rounding at most |
 
 The default is the `window` recipe's on a GPU. `tests/knob_docs.py` writes this page from `Config`.

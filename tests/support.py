@@ -126,7 +126,7 @@ def launcher(processes=1):
 
 def process_env(env):
     """The machine's environment without any knob of its own, on the CPU, with these variables."""
-    knobs = {name.upper() for name in gpt.knob_names("model", "maths", "local")}
+    knobs = {name.upper() for name in gpt.knob_names("model", "maths", "evaluation", "local")}
     inherited = {name: value for name, value in os.environ.items() if name not in knobs}
     return inherited | {"CUDA_VISIBLE_DEVICES": "", "PYTHONPATH": f"{ROOT}:{ROOT / 'tests'}"} | env
 

@@ -97,4 +97,5 @@ def as_rank(rank):
         mock.patch.object(dist, "get_rank", returning(rank)),
     ):
         # Every rank gets device 0, so that they share their graphs.
-        yield {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(RANKS)}
+        place = {"RANK": str(rank), "LOCAL_RANK": "0", "WORLD_SIZE": str(RANKS)}
+        yield place | {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": "29500"}

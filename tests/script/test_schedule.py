@@ -34,7 +34,7 @@ def test_whichever_limit_binds_the_run_ends_inside_it_with_the_rate_near_zero(se
     shape = {"WARMDOWN_FRAC": 0.6} if seed % 2 else {"WARMDOWN_ITERS": rng.integers(200, 4000)}
     cfg = tiny_config(MAX_WALLCLOCK_SECONDS=100, ITERATIONS=rng.choice([300, 10**6]), **shape)
     pace, times, scales = rng.uniform(0.05, 0.3), [], []
-    while len(times) < cfg.iterations and not gpt.out_of_time(cfg, sum(times), times):
+    while len(times) < cfg.iterations and not gpt.out_of_time(cfg, sum(times), max(times[-10:], default=0)):
         scales.append(gpt.plan_step(cfg, len(times), sum(times)).lr_scale)
         times.append(pace * rng.uniform(0.7, 1.4))
     assert sum(times) <= 91 and (len(times) == cfg.iterations or sum(times) > 90)

@@ -2946,6 +2946,7 @@ class Tokenizer:
     space_id: int = -1
     caseops: bool = False
     pieces: Sequence[bytes] = ()  # By id; empty for those that spell no text of their own, such as markers.
+    dead_ids: frozenset[int] = frozenset()  # Those that its encoder never writes.
 
     @property
     def vocab_size(self) -> int:
@@ -3020,12 +3021,15 @@ def load_tokenizer(path: Path) -> Tokenizer:
     if path.suffix == ".vocab":
         capcode, pieces = read_tokenmonster(path)
         rows = [tokenmonster_row(piece, capcode) for piece in pieces]
+        dead = [token for token, piece in enumerate(pieces) if not piece]
     else:
         with reading(path, "a SentencePiece .model (TOKENIZER_PATH)"):
             model = library("sentencepiece").SentencePieceProcessor(model_file=str(path))
             caseops = [model.piece_to_id(marker) for marker in CASE_MARKERS] == [4, 5, 6, 7]
             rows = [sentencepiece_row(model, token, caseops) for token in range(model.vocab_size())]
             pieces = [sentencepiece_piece(model, token) for token in range(model.vocab_size())]
+            fallbacks = [model.piece_to_id(f"<0x{piece[0]:02X}>") for piece in pieces if len(piece) == 1]
+            dead = [token for token in fallbacks if model.is_byte(token)]  # Bytes that have a piece of their own.
         special = {"bos_id": model.bos_id(), "space_id": model.piece_to_id("\u2581"), "caseops": caseops}
         need(
             not model.is_unknown(special["space_id"]),
@@ -3033,7 +3037,9 @@ def load_tokenizer(path: Path) -> Tokenizer:
         )
     table = np.array(rows, np.int16).T
     sha256 = hashlib.sha256(path.read_bytes()).hexdigest()
-    return Tokenizer(path.name, sha256, table[0], table[1] > 0, table[2] > 0, pieces=pieces, **special)
+    return Tokenizer(
+        path.name, sha256, table[0], table[1] > 0, table[2] > 0, pieces=pieces, dead_ids=frozenset(dead), **special
+    )
 
 
 class Pairing(NamedTuple):
@@ -3054,18 +3060,17 @@ def count_joinable(pieces: Sequence[bytes], tokens: np.ndarray) -> tuple[int, in
 
 def judge_sample(tokenizer: Tokenizer, tokens: np.ndarray) -> Pairing:
     """An encoder seldom leaves two pieces apart that it could have joined. Another's ids do so as often as chance."""
-    is_tokenmonster = tokenizer.name.endswith(".vocab")
-    unused = [token for token in np.unique(tokens).tolist() if not tokenizer.pieces[token]]
-    if is_tokenmonster and (strays := set(unused) - {tokenizer.bos_id}):
-        return Pairing("wrong", f"the shards hold id {min(strays)}, which has no piece")
     seen, different = count_joinable(tokenizer.pieces, tokens)
     chance, different_by_chance = count_joinable(tokenizer.pieces, np.random.default_rng(0).permutation(tokens))
+    if different >= 0.97 * different_by_chance:  # Text repeats its pairs.
+        return Pairing("unclear", f"a sample of {len(tokens)} tokens has no more order than random ids")
+    if len(dead := tokenizer.dead_ids.intersection(tokens.tolist())) > 2:
+        return Pairing("wrong", f"a sample holds {len(dead)} ids that it never writes, such as {min(dead)}")
     evidence = f"of {len(tokens)} sampled tokens, {seen} could be joined with the next, against {chance} once shuffled"
-    usual = (0.3 if is_tokenmonster else 0.03) * chance  # Only TokenMonster looks ahead, and so may prefer a split.
+    usual = (0.3 if tokenizer.name.endswith(".vocab") else 0.03) * chance  # TokenMonster may prefer a split.
     if seen <= usual and chance >= max(10, len(tokens) / 500):
         return Pairing("ok", evidence)
-    is_text = different < 0.97 * different_by_chance  # Random ids repeat no pairs, and are nobody's work.
-    return Pairing("wrong" if is_text and seen > 2 * usual + 3 * math.sqrt(2 * usual + 1) else "unclear", evidence)
+    return Pairing("wrong" if seen > 2 * usual + 3 * math.sqrt(2 * usual + 1) else "unclear", evidence)
 
 
 def judge_hosted(tokenizer: Tokenizer, val: np.ndarray) -> Pairing | None:
@@ -3085,7 +3090,7 @@ def judge_hosted(tokenizer: Tokenizer, val: np.ndarray) -> Pairing | None:
 def judge_pairing(tokenizer: Tokenizer, val: np.ndarray, train_sample: np.ndarray) -> Pairing:
     """The validation shards decide, unless the training shards are plainly another tokenizer's."""
     pairing = judge_hosted(tokenizer, val) or judge_sample(tokenizer, val[: 2**18])
-    training = judge_sample(tokenizer, train_sample)
+    training = judge_sample(tokenizer, train_sample[train_sample < tokenizer.vocab_size])
     if training.verdict == "wrong" and pairing.verdict != "wrong":
         return Pairing("wrong", f"in the training shards, {training.evidence}")
     return pairing
@@ -3221,7 +3226,7 @@ class Dataset:
         if self.manifest:  # It has the hashes of the shards and of the tokenizer that wrote them.
             return
         sample = sample_shards({path: self.lengths[path] for path in self.train})
-        verdict, evidence = judge_pairing(self.tokenizer, self.val, sample[sample < self.tokenizer.vocab_size])
+        verdict, evidence = judge_pairing(self.tokenizer, self.val, sample)
         need(
             verdict != "wrong" or cfg.trust_tokenizer,
             f"{self.tokenizer_path} did not write the shards in {self.folder}, so a score would be false: {evidence}. "
@@ -5368,13 +5373,13 @@ def score(run: Run, weights: Weights, rehearsal: Rehearsal, earlier: Json) -> Js
     log(f"Total submission size {cfg.export}: {len(run.code) + size} bytes")
     scores = score_modes(run, weights)
     attempts[-1]["val_bpb"] = scores[-1].bpb
+    run.folder.note(evaluations=attempts)
     result = summarise(run, scores[0], scores[-1], size)
     review_result(job, result)
     result |= {"probes": rehearsal.probes, "evaluations": attempts, "warnings": run.folder.warnings()}
     log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
     report(log, result)
     result |= {"environment": describe_machine(job.world, run.code), "data": run.data.describe(), "config": asdict(cfg)}
-    run.folder.note(evaluations=attempts)
     job.world.on_leader(lambda: (run.folder.path / "losses.npy").unlink(missing_ok=True))
     run.folder.store_json("result.json", result)
     job.world.on_leader(lambda: save_losses(run, scores[-1].losses))

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import signal
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -41,7 +42,7 @@ def with_defaults(given: Mapping[str, str], gpus: int) -> dict[str, str]:
 
 
 def read_settings(env: Mapping[str, str]) -> gpt.Config:
-    source = env.get("START_FROM", "").strip()
+    source = gpt.given_knobs(env).get("start_from")
     return gpt.Config.from_env(env, gpt.read_model(Path(source))["config"] if source else None)
 
 
@@ -87,7 +88,7 @@ def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
 def provide_script(env: Mapping[str, str]) -> Path:
     if not number_in(env, "PACK", 0):
         return SCRIPT
-    out_dir = Path(env.get("OUT_DIR") or gpt.Config.out_dir)
+    out_dir = Path(gpt.given_knobs(env).get("out_dir", gpt.Config.out_dir))
     packed = frozen_path(SCRIPT.read_bytes(), out_dir, packed=True)
     if not packed.exists():
         provision.golf("pack", SCRIPT, "--out", packed)
@@ -143,4 +144,6 @@ def main() -> int:
     except KeyboardInterrupt:
         return 130
     sys.stdout.flush()
+    if signal.getsignal(signal.SIGHUP) == signal.SIG_IGN:  # torchrun would undo nohup, but leaves a blocked signal so.
+        signal.pthread_sigmask(signal.SIG_BLOCK, [signal.SIGHUP])
     os.execve(command[0], command, env)  # Signals must reach the trainer itself.

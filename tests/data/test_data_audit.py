@@ -186,6 +186,30 @@ def test_a_shared_notice_or_ruler_is_no_leak_unless_the_bar_is_lowered(audit, mo
     assert len(audit(folder, "--tokenizer", model, "--min-passage", 96, failing=["leaks"])["leaks"]["leaks"]) == 6
 
 
+@pytest.mark.parametrize("markers", [True, False])
+def test_a_footer_is_noted_and_only_a_large_share_of_such_passages_is_a_fault(audit, model, tmp_path, markers):
+    footer = prose(1, seed=3, words=400)[0]
+    pages = prose(30, seed=4, words=400)
+    train = encode(model, [f"{text} {footer}" for text in TRAIN])
+
+    def audit_with(count, failing):
+        val = encode(model, [f"{text} {footer}" for text in pages[:count]] + pages[count:])
+        folder = write_shards(tmp_path / str(count), val=val if markers else val[val != 1], train=train)
+        return audit(folder, "--tokenizer", model, failing=failing)["leaks"]
+
+    few = audit_with(2, failing=[])
+    assert (few["status"], len(few["boilerplate"]), few["leaks"]) == ("warning", 2, [])
+    assert len(audit_with(8, failing=["leaks"])["leaks"]) == 8
+
+
+def test_a_check_that_did_not_run_never_says_ok(audit, plain, model, capsys):
+    assert audit(plain, "--tokenizer", model)["manifest"]["status"] == "unchecked"
+    write_shards(plain, val=[1, 5, 60000])
+    assert golf("data", "audit", plain, "--tokenizer", model, "--workers", 1) == 1
+    verdicts = dict(line.split()[:2] for line in capsys.readouterr().out.splitlines())
+    assert [verdicts[check] for check in ("manifest", "tokenizer", "bytes", "leaks")] == ["unchecked"] * 4
+
+
 def test_a_leak_is_found_when_only_one_split_is_fused(audit, tmp_path):
     model, source = write_caseops_model(tmp_path / "a.model"), write_jsonl(tmp_path / "in.jsonl", VAL)
     for name, *options in (["fused", "--fuse-case", "--val-docs", 3], ["plain", "--val-docs", 2]):

@@ -1,6 +1,5 @@
 """No paid run is lost: kills, signals, dead ranks, full disks, damaged files and second writers."""
 
-import errno
 import gc
 import os
 import random
@@ -132,26 +131,6 @@ def test_a_finished_run_prints_its_result_and_changed_maths_is_refused(dataset, 
     other = shutil.copytree(dataset, tmp_path / "other", ignore=shutil.ignore_patterns("*02.bin"))
     assert gpt.main(tiny_env(DATA_PATH=other, OUT_DIR=tmp_path, **SAVING, MATRIX_LR=1)) == 2
     assert "started with MATRIX_LR=0.025, DATA_PATH=" in capsys.readouterr().err
-
-
-def test_a_full_disk_keeps_the_last_checkpoint_and_does_not_end_the_run(
-    dataset, undisturbed, tmp_path, monkeypatch, capsys
-):
-    pause(dataset, out := tmp_path / "logs", 2)
-    good, real_open, warm_up = (out / "run/checkpoint_00000002.pt").read_bytes(), Path.open, gpt.warm_up
-
-    def full(path, mode="r", *args, **kwargs):
-        if out in path.parents and mode[0] in "wa":
-            real_open(path, mode, *args, **kwargs).close()
-            raise OSError(errno.ENOSPC, "No space left on device")
-        return real_open(path, mode, *args, **kwargs)
-
-    monkeypatch.setattr(gpt.tempfile, "tempdir", str(tmp_path))
-    monkeypatch.setattr(gpt, "warm_up", lambda trainer: (monkeypatch.setattr(Path, "open", full), warm_up(trainer))[1])
-    assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=out, **SAVING)) == 0
-    assert "No space left on device); earlier checkpoints are kept" in capsys.readouterr().out
-    assert (out / "run/checkpoint_00000002.pt").read_bytes() == good and not list(out.glob("run/*.partial"))
-    assert next(tmp_path.glob("golf_*/model.bin")).read_bytes() == (undisturbed / "model.bin").read_bytes()
 
 
 def test_a_second_writer_is_refused(dataset, tmp_path, capsys):

@@ -11,7 +11,19 @@ from pathlib import Path
 
 import numpy as np
 
-from golf.console import FAULT, OK, Finding, add_json_flag, format_table, has_fault, positive, print_json, whole_number
+from golf.console import (
+    FAULT,
+    OK,
+    UNCHECKED,
+    WARNING,
+    Finding,
+    add_json_flag,
+    format_table,
+    has_fault,
+    positive,
+    print_json,
+    whole_number,
+)
 from golf.data.audit import bytecount
 from golf.data.audit.dataset import Dataset
 from golf.data.audit.leaks import BLOCK, CHUNK, PASSAGE_WITH_MARKERS, PASSAGE_WITHOUT, Leak, LeakFinder
@@ -21,7 +33,8 @@ from golf.data.script import script
 from golf.data.workers import usable_cores
 
 MIN_SHARE_ALIKE = 0.96  # The challenge's models give over 0.99 on their own tokens, up to 0.91 on another's.
-SHOWN = 5  # Faults of one check in the table; --json has them all.
+LARGE_SHARE = 0.1  # Of validation. Shared passages that add up to this are more than boilerplate.
+SHOWN = 5  # Faults or notes of one check in the table; --json has them all.
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -35,8 +48,8 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--min-passage",
         type=whole_number(BLOCK),
         metavar="TOKENS",
-        help=f"the shortest shared passage that is a leak; default: {PASSAGE_WITH_MARKERS}, "
-        f"or {PASSAGE_WITHOUT} where documents have no marker",
+        help="count every shared passage of this length as a leak; by default those of "
+        f"{PASSAGE_WITH_MARKERS} tokens, or {PASSAGE_WITHOUT} where documents have no marker, get a warning",
     )
     add("--workers", type=positive, default=usable_cores(), metavar="N", help="default: every core")
     add_json_flag(parser)
@@ -44,12 +57,15 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _check_shards(data: Dataset) -> Iterator[Finding]:
     tokens = {kind: [data.lengths[path] for path in data.sound(kind)] for kind in ("train", "val", "val_bytes")}
+    notes = []
     faults = list(data.damage)
     faults += [f"no {kind} tokens to read" for kind in ("train", "val") if sum(tokens[kind]) < 2]
     if tokens["val_bytes"] and tokens["val_bytes"] != tokens["val"]:
         faults.append("the sidecars do not have one entry for each validation token")
     if data.tokenizer.caseops and not tokens["val_bytes"]:
         faults.append("the tokenizer is CaseOps, but there is no byte sidecar")
+    if missing := script().missing_shards(find_shards(data.folder, "val")):
+        notes.append(f"{missing[0]} is missing, so a score covers only part of the validation set")
     if (data.folder / INCOMPLETE).exists():
         faults.append(f"{INCOMPLETE} is present: a build or fetch did not finish")
     totals = {f"{kind}_tokens": sum(tokens[kind]) for kind in ("train", "val")}
@@ -57,6 +73,7 @@ def _check_shards(data: Dataset) -> Iterator[Finding]:
         f"{len(data.lengths)} sound: {totals['train_tokens']:,} training, {totals['val_tokens']:,} validation tokens"
     )
     yield from (Finding("shards", FAULT, fault) for fault in faults)
+    yield from (Finding("shards", WARNING, note) for note in notes)
     yield Finding("shards", OK, summary, totals)
 
 
@@ -73,7 +90,7 @@ def _listing_faults(data: Dataset, workers: int) -> Iterator[str]:
 
 def _check_manifest(data: Dataset, workers: int) -> Iterator[Finding]:
     if not data.manifest:
-        yield Finding("manifest", OK, "none, so no hashes or document ranges to check")
+        yield Finding("manifest", UNCHECKED, "none, so no hashes or document ranges to check")
         return
     faults = list(_listing_faults(data, workers))
     if data.manifest["tokenizer"]["sha256"] != data.tokenizer.sha256:
@@ -98,10 +115,24 @@ def _check_ids(data: Dataset) -> Iterator[Finding]:
             yield Finding("ids", FAULT, f"{path.name} has id {found}; the tokenizer has {size}", figures)
 
 
-def _check_tokenizer(data: Dataset) -> Iterator[Finding]:
+def _check_pairing(data: Dataset) -> Iterator[Finding]:
+    """The trainer's own test."""
+    sample = script().sample_shards({path: data.lengths[path] for path in data.sound("train")})
+    verdict, evidence = script().judge_pairing(data.tokenizer, data.val, sample)
+    figures = {"pairing": verdict}
+    if verdict == "wrong":
+        yield Finding("tokenizer", FAULT, f"another tokenizer wrote these shards: {evidence}", figures)
+    elif verdict == "ok":
+        yield Finding("tokenizer", OK, evidence, figures)
+    elif data.manifest.get("tokenizer", {}).get("sha256") == data.tokenizer.sha256:
+        yield Finding("tokenizer", OK, "the manifest names this file; the sample is too small to tell", figures)
+    else:
+        yield Finding("tokenizer", WARNING, f"nothing shows that it wrote these shards: {evidence}", figures)
+
+
+def _check_encoding(data: Dataset) -> Iterator[Finding]:
     share = bytecount.share_encoded_alike(data)
-    if share is None:
-        yield Finding("tokenizer", OK, "TokenMonster text is not encoded again")
+    if share is None:  # TokenMonster would need its helper program.
         return
     line = f"{share:.1%} of sampled tokens come back when their text is encoded again"
     if share < MIN_SHARE_ALIKE:
@@ -142,18 +173,29 @@ def _describe_leak(data: Dataset, val: np.ndarray, leak: Leak, shard: str) -> st
     return f"{leak.end - leak.start:,} validation tokens are in {shard} near token {leak.position:,}: {opening!a}"
 
 
+def _share(leaks: list[Leak], val: np.ndarray) -> float:
+    return sum(leak.end - leak.start for leak in leaks) / max(len(val), 1)
+
+
 def _check_leaks(data: Dataset, min_passage: int | None, workers: int) -> Iterator[Finding]:
     val = data.fused(data.val)
     finder = LeakFinder(val, data.tokenizer.bos_id)
     finder.scan(_pieces(data), workers)
-    leaks, shards = list(finder.leaks(min_passage)), [path.name for path in data.sound("train")]
-    leaked = sum(leak.end - leak.start for leak in leaks) / max(len(val), 1)
-    shared = finder.found().sum() / max(len(finder.starts), 1)
-    line = f"{len(leaks):,} found, {leaked:.2%} of validation; {shared:.2%} of its {BLOCK}-token blocks are in training"
-    listed = [{**leak._asdict(), "shard": shards[leak.shard]} for leak in leaks]
-    yield Finding("leaks", OK, line, {"leaks": listed, "leaked_share": leaked, "shared_share": float(shared)})
+    found = list(finder.leaks(min_passage))
+    all_count = min_passage or _share(found, val) >= LARGE_SHARE
+    leaks = [leak for leak in found if leak.is_document or all_count]
+    boilerplate = [leak for leak in found if not (leak.is_document or all_count)]
+    shards = [path.name for path in data.sound("train")]
+    shared = float(finder.found().sum() / max(len(finder.starts), 1))
+    figures: Json = {"leaked_share": _share(leaks, val), "shared_share": shared}
+    for key, listed in (("leaks", leaks), ("boilerplate", boilerplate)):
+        figures[key] = [{**leak._asdict(), "shard": shards[leak.shard]} for leak in listed]
+    line = f"{len(leaks):,} found, {_share(leaks, val):.2%} of validation"
+    yield Finding("leaks", OK, f"{line}; {shared:.2%} of its {BLOCK}-token blocks are in training", figures)
     for leak in leaks:
         yield Finding("leaks", FAULT, _describe_leak(data, val, leak, shards[leak.shard]))
+    for leak in boilerplate:
+        yield Finding("leaks", WARNING, f"likely boilerplate: {_describe_leak(data, val, leak, shards[leak.shard])}")
 
 
 def _checks(data: Dataset, args: argparse.Namespace) -> Iterator[Finding]:
@@ -161,25 +203,38 @@ def _checks(data: Dataset, args: argparse.Namespace) -> Iterator[Finding]:
     yield from _check_manifest(data, args.workers)
     yield from _check_ids(data)
     if len(data.val) > 1 and data.val.max() < data.tokenizer.vocab_size:  # Otherwise a check above has failed.
-        yield from _check_tokenizer(data)
+        yield from _check_pairing(data)
+        yield from _check_encoding(data)
         yield from _check_bytes(data, args.meta)
         yield from _check_leaks(data, args.min_passage, args.workers)
+    else:
+        for check in ("tokenizer", "bytes", "leaks"):
+            yield Finding(check, UNCHECKED, "it needs sound validation shards with ids in range")
 
 
 def _messages(findings: list[Finding], status: str) -> list[str]:
     return [finding.message for finding in findings if finding.status == status]
 
 
+def _status(findings: list[Finding]) -> str:
+    return next(status for status in (FAULT, WARNING, UNCHECKED, OK) if _messages(findings, status))
+
+
+def _first_few(messages: list[str]) -> list[str]:
+    return [*messages[:SHOWN], f"and {len(messages) - SHOWN:,} more"] if len(messages) > SHOWN else messages
+
+
 def _rows(check: str, findings: list[Finding]) -> list[list[str]]:
-    faults = _messages(findings, FAULT)
-    more = [f"and {len(faults) - SHOWN:,} more"] if len(faults) > SHOWN else []
-    first, *rest = [*faults[:SHOWN], *more, *_messages(findings, OK)]
-    return [[check, FAULT if faults else OK, first], *(["", "", line] for line in rest)]
+    statuses = FAULT, WARNING, UNCHECKED, OK
+    first, *rest = [line for status in statuses for line in _first_few(_messages(findings, status))]
+    return [[check, _status(findings), first], *(["", "", line] for line in rest)]
 
 
 def _result(findings: list[Finding]) -> Json:
+    """`ok` says that the check found no fault, and `status` whether it ran."""
     figures = {name: value for finding in findings for name, value in finding.figures.items()}
-    return {"ok": not has_fault(findings), "faults": _messages(findings, FAULT), **figures}
+    messages = {"faults": _messages(findings, FAULT), "warnings": _messages(findings, WARNING)}
+    return {"ok": not has_fault(findings), "status": _status(findings), **messages, **figures}
 
 
 def run(args: argparse.Namespace) -> int:

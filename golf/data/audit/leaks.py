@@ -15,19 +15,24 @@ from golf.data.workers import in_order
 
 BLOCK = 32  # Tokens; a power of two.
 DOCUMENT_SHARE = 0.8  # A document has leaked when training holds this share of its blocks.
-# So has a passage of this many tokens. Unrelated web pages share menus and legal notices of up to 400 tokens,
-# but with no markers a short document can only be found as a passage.
+# Shared passages of this many tokens are listed. With no markers, a short document can only be found as a passage.
 PASSAGE_WITH_MARKERS, PASSAGE_WITHOUT = 512, 160
+# With no markers, a passage counts as a document if it is longer than web pages' menus and legal notices (up to 400
+# tokens), and unlike them is in training only this often.
+DOCUMENT_TOKENS, DOCUMENT_COPIES = 512, 2
 CHUNK = 1 << 16  # Tokens hashed at a time, few enough to stay in the processor's cache.
 _FILTER_BITS = 26
 _MULTIPLIER = 0x9E3779B97F4A7C15
 
 
 class Leak(NamedTuple):
+    """Validation text that training holds too."""
+
     start: int  # Validation tokens.
     end: int
     shard: int  # Which training shard, and where in it, the first matching block was seen.
     position: int
+    is_document: bool
 
 
 def window_hashes(tokens: np.ndarray) -> np.ndarray:
@@ -59,7 +64,7 @@ def _runs(flags: np.ndarray) -> np.ndarray:
 class LeakFinder:
     def __init__(self, val: np.ndarray, bos_id: int) -> None:
         bounds = [-1, *np.flatnonzero(val == bos_id).tolist(), len(val)]
-        self.default_passage = PASSAGE_WITH_MARKERS if len(bounds) > 2 else PASSAGE_WITHOUT
+        self.has_markers = len(bounds) > 2
         self.documents = [(before + 1, end) for before, end in pairwise(bounds) if end - before > BLOCK]
         blocks = [_block_starts(*document) for document in self.documents]
         self.first_block = np.cumsum([0, *map(len, blocks)])
@@ -68,6 +73,7 @@ class LeakFinder:
         self.maybe = np.zeros(1 << _FILTER_BITS, bool)  # Spares nearly every position a binary search.
         self.maybe[_slots(self.hashes)] = True
         self.seen_at = np.full((len(self.hashes), 2), -1)
+        self.copies = np.zeros(len(self.hashes), np.int64)
 
     def _hash_blocks(self, val: np.ndarray) -> np.ndarray:
         hashes = np.empty(len(self.starts), np.uint64)
@@ -88,6 +94,7 @@ class LeakFinder:
         """Look through (shard, offset, tokens) pieces, which must overlap by a block."""
         with ThreadPoolExecutor(threads) as pool:
             for found, shard, positions in in_order(lambda piece: pool.submit(self._match, piece), pieces, 4 * threads):
+                np.add.at(self.copies, found, 1)
                 new = self.seen_at[found, 0] < 0
                 self.seen_at[found[new], 0], self.seen_at[found[new], 1] = shard, positions[new]
 
@@ -96,15 +103,23 @@ class LeakFinder:
         return self.seen_at[self.hash_of_block, 0] >= 0
 
     def leaks(self, min_passage: int | None = None) -> Iterator[Leak]:
-        found, needed = self.found(), (min_passage or self.default_passage) / BLOCK
+        found = self.found()
+        needed = (min_passage or (PASSAGE_WITH_MARKERS if self.has_markers else PASSAGE_WITHOUT)) / BLOCK
         for (start, end), low, high in zip(self.documents, self.first_block, self.first_block[1:]):
             if found[low:high].mean() >= DOCUMENT_SHARE:
-                yield self._leak(start, end, low + found[low:high].argmax())
+                yield self._leak(start, end, low + found[low:high].argmax(), is_document=True)
                 continue
             for first, last in low + _runs(found[low:high]):
                 # Distinct blocks only: a long ruler of dashes is no leak.
                 if last - first >= needed and len(set(self.hash_of_block[first:last])) >= needed:
-                    yield self._leak(self.starts[first], self.starts[last - 1] + BLOCK, first)
+                    yield self._passage(first, last)
 
-    def _leak(self, start: int, end: int, block: int) -> Leak:
-        return Leak(int(start), int(end), *self.seen_at[self.hash_of_block[block]].tolist())
+    def _passage(self, first: int, last: int) -> Leak:
+        is_long = (last - first) * BLOCK >= DOCUMENT_TOKENS
+        is_rare = self.copies[self.hash_of_block[first:last]].min() <= DOCUMENT_COPIES
+        is_document = bool(is_long and is_rare and not self.has_markers)
+        return self._leak(self.starts[first], self.starts[last - 1] + BLOCK, first, is_document)
+
+    def _leak(self, start: int, end: int, block: int, is_document: bool) -> Leak:
+        shard, position = self.seen_at[self.hash_of_block[block]].tolist()
+        return Leak(int(start), int(end), shard, position, is_document)

@@ -1,14 +1,15 @@
 """Draw loss against time and steps, the learning rate with its phases, step time, and bytes per tensor.
 
 Runs may be finished or running; seeds of one setting share a colour. A log with no run folder beside it,
-such as another entry's, gives the loss and the step time only.
+such as another entry's, gives the loss and the step time only. --baseline adds each run's difference from one group.
+
+  golf plot logs/cpu --baseline plain --out logs/cpu.png
 """
 
 import argparse
 import io
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
 from itertools import pairwise
 from pathlib import Path
 
@@ -17,70 +18,63 @@ from matplotlib.axes import Axes
 from matplotlib.backend_bases import FigureCanvasBase
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.patches import Patch
 
 from golf.errors import UserError
 from golf.files import write_whole
+from golf.runs.baseline import BY_STEP, BY_TIME, SCORES, Comparison, comparison_with, draw_differences
+from golf.runs.curves import Curves, series, settled_range, smoothed
 from golf.runs.groups import Group, group_logs
+from golf.runs.legend import add_legend, colours
 from golf.runs.logs import find_logs
 from golf.runs.metrics import Event, run_events, tensor_bytes
 
-MOST_POINTS = 50  # Of a curve: single steps are too noisy to tell two runs apart.
 MOST_BARS = 90
-
-
-@dataclass(frozen=True)
-class Curves:
-    """One group, ready to draw."""
-
-    label: str
-    colour: str
-    runs: list[list[Event]]
-    tensors: dict[str, int]  # Of its first finished run.
-
-
-def series(events: Sequence[Event], kind: str, x: str, y: str) -> np.ndarray:
-    """[2, points], without the points that are missing or not finite."""
-    points = np.array([(event.get(x), event.get(y)) for event in events if event["event"] == kind], dtype=float)
-    points = points.reshape(-1, 2)
-    return points[np.isfinite(points).all(axis=1)].T
-
-
-def _smoothed(points: np.ndarray) -> np.ndarray:
-    if points.shape[1] <= MOST_POINTS:
-        return points
-    return np.stack([part.mean(axis=1) for part in np.array_split(points, MOST_POINTS, axis=1)], axis=1)
+MOST_BAR_GROUPS = 5  # With more, a bar would be thinner than a line.
+WIDTH, ROW_HEIGHT, SCORE_HEIGHT = 12, 3.1, 0.25  # Inches; the last is for each group's row of final scores.
 
 
 def _draw_loss(axes: Axes, groups: Sequence[Curves], x: str) -> None:
-    settled = []
+    drawn = []
     for group in groups:
         for events in group.runs:
-            train, val = _smoothed(series(events, "step", x, "train_loss")), series(events, "val", x, "val_loss")
+            train, val = smoothed(series(events, "step", x, "train_loss")), series(events, "val", x, "val_loss")
             axes.plot(*train, color=group.colour, linewidth=1, alpha=0.8)
             axes.plot(*val, "o", color=group.colour, markersize=5, markeredgecolor="0.15", zorder=3)
-            settled += [loss for points in (train, val) for at, loss in points.T if at >= 0.05 * points[0].max()]
-    # The first steps' loss is several times the last's, and would flatten all that follows.
-    if len(settled) > 10 and (span := max(settled) - min(settled)):
-        axes.set_ylim(min(settled) - 0.05 * span, max(settled) + 0.05 * span)
+            drawn += [train, val]
+    if limits := settled_range(drawn):
+        axes.set_ylim(limits)
     axes.set_ylabel("nats a token")
 
 
-def _draw_learning_rate(axes: Axes, groups: Sequence[Curves]) -> None:
+def _phase_starts(groups: Sequence[Curves]) -> list[tuple[int, str, str]]:
+    """The step, name and colour of each, in order. One that groups share is grey."""
     marks: dict[tuple[int, str], str] = {}
+    for group in groups:
+        for event in group.runs[0]:
+            if event["event"] == "phase":
+                start = event["step"], str(event.get("name"))
+                marks[start] = "0.3" if start in marks else group.colour
+    return sorted((step, name, colour) for (step, name), colour in marks.items())
+
+
+def _mark_phases(axes: Axes, groups: Sequence[Curves]) -> None:
+    """A line at every start, but each name only once: under a clock, no two groups start at the same step."""
+    first_starts: dict[str, int] = {}
+    for step, name, colour in _phase_starts(groups):
+        axes.axvline(step, color=colour, linestyle=":", linewidth=1)
+        first_starts.setdefault(name, step)
+    backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
+    for rank, (name, step) in enumerate(first_starts.items()):
+        height = 0.82 - 0.11 * (rank % 8)  # Phases often start together.
+        side = "left" if step < np.mean(axes.get_xlim()) / 2 else "right"
+        axes.text(step, height, name, transform=axes.get_xaxis_transform(), color="0.2", ha=side, bbox=backing)
+
+
+def _draw_learning_rate(axes: Axes, groups: Sequence[Curves]) -> None:
     for group in groups:
         for events in group.runs:
             axes.plot(*series(events, "step", "step", "lr_scale"), color=group.colour, linewidth=1.2)
-        for event in group.runs[0]:
-            if event["event"] == "phase":
-                shared = (event["step"], str(event.get("name"))) in marks
-                marks[event["step"], str(event.get("name"))] = "0.3" if shared else group.colour
-    for rank, ((step, name), colour) in enumerate(sorted(marks.items())):
-        axes.axvline(step, color=colour, linestyle=":", linewidth=1)
-        height = 0.82 - 0.11 * (rank % 8)  # Phases often start together.
-        backing = {"facecolor": "white", "edgecolor": "none", "alpha": 0.8, "pad": 1}
-        side = "left" if step < np.mean(axes.get_xlim()) / 2 else "right"
-        axes.text(step, height, name, transform=axes.get_xaxis_transform(), color=colour, ha=side, bbox=backing)
+    _mark_phases(axes, groups)
     axes.set_ylim(bottom=0)
     axes.set_ylabel("share of the peak rate")
 
@@ -97,7 +91,7 @@ def step_times(events: Sequence[Event]) -> np.ndarray:
 def _draw_step_time(axes: Axes, groups: Sequence[Curves]) -> None:
     for group in groups:
         for events in group.runs:
-            axes.plot(*_smoothed(times := step_times(events)), color=group.colour, linewidth=1, zorder=3)
+            axes.plot(*smoothed(times := step_times(events)), color=group.colour, linewidth=1, zorder=3)
             axes.plot(*times, color=group.colour, linewidth=0.5, alpha=0.2)  # So that a single stall shows.
     axes.set_ylim(bottom=0)
     axes.set_ylabel("ms")
@@ -116,8 +110,13 @@ def _draw_tensors(axes: Axes, groups: Sequence[Curves]) -> None:
     for index, group in enumerate(groups):
         sizes = [group.tensors.get(name, 0) for name in names]
         sizes.append(sum(group.tensors.values()) - sum(sizes))
-        width = 0.8 / len(groups)
-        axes.bar(np.arange(len(sizes)) - 0.4 + (index + 0.5) * width, np.divide(sizes, 1000), width, color=group.colour)
+        places, kilobytes = np.arange(len(sizes)), np.divide(sizes, 1000)
+        if len(groups) > MOST_BAR_GROUPS:
+            axes.plot(places, kilobytes, "_", color=group.colour, markersize=8)
+        else:
+            width = 0.8 / len(groups)
+            axes.bar(places - 0.4 + (index + 0.5) * width, kilobytes, width, color=group.colour)
+    axes.set_ylim(bottom=0)
     labels = [re.sub(r"^blocks\.|\.weight$", "", name) for name in names] + ["all others"]
     axes.set_xticks(range(len(labels)), labels, rotation=60, ha="right", rotation_mode="anchor", fontsize=7)
     axes.set_xlim(-0.7, len(labels) - 0.3)
@@ -125,38 +124,42 @@ def _draw_tensors(axes: Axes, groups: Sequence[Curves]) -> None:
     axes.grid(visible=False, axis="x")
 
 
-def _curves(group: Group, index: int) -> Curves:
-    scores = [log.val_bpb for log in group.logs if log.finished and log.val_bpb]
-    notes = [f"{np.mean(scores):.4f} bpb"] if scores else []
-    notes += [f"{len(scores)} seeds"] if len(scores) > 1 else []
-    notes += [f"{len(group.logs) - len(scores)} unfinished"] if len(scores) < len(group.logs) else []
+def _curves(group: Group, colour: str) -> Curves:
     tensors = next(filter(None, map(tensor_bytes, group.logs)), {})
-    label = f"{group.name} ({', '.join(notes)})".replace("$", r"\$")
-    return Curves(label, f"C{index % 10}", [run_events(log) for log in group.logs], tensors)
+    return Curves(group, colour, [run_events(log) for log in group.logs], tensors)
 
 
-def _panels(figure: Figure, groups: Sequence[Curves]) -> dict[str, Axes]:
-    """Only those that there is something to draw in."""
+def _rows(groups: Sequence[Curves], comparison: Comparison | None) -> list[tuple[list[str], float]]:
+    """The titles and the height of each row. Only panels that there is something to draw in."""
+    rows = [(["Loss by time", "Loss by step"], ROW_HEIGHT)]
+    if comparison and comparison.by_loss:
+        rows.append(([BY_TIME, BY_STEP], ROW_HEIGHT))
+    if comparison and comparison.by_score:
+        rows.append(([SCORES], 1.1 + SCORE_HEIGHT * len(comparison.by_score)))
     has_rate = any("lr_scale" in event for group in groups for events in group.runs for event in events)
-    rows = [["Loss by time", "Loss by step"], ["Learning rate" if has_rate else "Step time", "Step time"]]
-    rows += [["Bytes per tensor"] * 2] if any(group.tensors for group in groups) else []
-    figure.set_size_inches(12, 3.1 * len(rows) + 0.4)
-    panels = figure.subplot_mosaic(rows)  # type: ignore[arg-type]
+    rows.append((["Learning rate", "Step time"] if has_rate else ["Step time"], ROW_HEIGHT))
+    if any(group.tensors for group in groups):
+        rows.append((["Bytes per tensor"], ROW_HEIGHT))
+    return rows
+
+
+def _panels(figure: Figure, rows: Sequence[tuple[list[str], float]]) -> dict[str, Axes]:
+    """Each row is a figure of its own, so that the long labels of one take no room from the others."""
+    heights = [height for _, height in rows]
+    figure.set_size_inches(WIDTH, sum(heights))
+    panels: dict[str, Axes] = {}
+    for strip, (titles, _) in zip(figure.subfigures(len(rows), height_ratios=heights), rows):
+        panels |= zip(titles, strip.subplots(1, len(titles), squeeze=False)[0])
     for title, axes in panels.items():
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11)
-        axes.set_xlabel({"Loss by time": "training seconds", "Bytes per tensor": ""}.get(title, "step"))
+        axes.set_xlabel("training seconds" if title.endswith("by time") else "" if "tensor" in title else "step")
         axes.spines[["top", "right"]].set_visible(False)
         axes.set_axisbelow(True)
         axes.grid(color="0.92")
     return panels
 
 
-def draw(paths: Sequence[Path]) -> Figure:
-    groups = [_curves(group, index) for index, group in enumerate(group_logs(find_logs(paths)))]
-    if not any(group.tensors or any(group.runs) for group in groups):
-        raise UserError("these runs have logged no step yet, so there is nothing to draw.")
-    figure = Figure(layout="constrained")
-    panels = _panels(figure, groups)
+def _draw_runs(panels: dict[str, Axes], groups: Sequence[Curves]) -> None:
     _draw_loss(panels["Loss by time"], groups, "train_seconds")
     _draw_loss(panels["Loss by step"], groups, "step")
     _draw_step_time(panels["Step time"], groups)
@@ -169,13 +172,26 @@ def draw(paths: Sequence[Path]) -> Figure:
         Line2D([], [], color="0.3", marker="o", ls="", label="validation"),
     ]
     panels["Loss by step"].legend(handles=kinds, frameon=False, loc="upper right")
-    patches = [Patch(color=group.colour, label=group.label) for group in groups]
-    figure.legend(handles=patches, loc="outside upper center", ncols=3, frameon=False)
+
+
+def draw(paths: Sequence[Path], baseline: str | None = None) -> Figure:
+    found = group_logs(find_logs(paths))
+    groups = [_curves(group, colour) for group, colour in zip(found, colours(len(found)))]
+    if not any(group.tensors or any(group.runs) for group in groups):
+        raise UserError("these runs have logged no step yet, so there is nothing to draw.")
+    comparison = None if baseline is None else comparison_with(baseline, groups)
+    figure = Figure(layout="constrained")
+    panels = _panels(figure, _rows(groups, comparison))
+    _draw_runs(panels, groups)
+    if comparison:
+        draw_differences(panels, comparison)
+    add_legend(figure, groups)
     return figure
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="OUT_DIR/RUN_ID, a log, or a folder of logs")
+    parser.add_argument("--baseline", metavar="GROUP", help="also draw the other groups' difference from this one")
     parser.add_argument(
         "--out",
         type=Path,
@@ -190,7 +206,7 @@ def run(args: argparse.Namespace) -> int:
     if kind not in FigureCanvasBase.get_supported_filetypes():
         raise UserError(f"--out {args.out} does not name a kind of picture. End it in .png, .svg or .pdf.")
     picture = io.BytesIO()
-    draw(args.runs).savefig(picture, format=kind, dpi=110)
+    draw(args.runs, args.baseline).savefig(picture, format=kind, dpi=110)
     write_whole(args.out, picture.getvalue())
     print(args.out)
     return 0

@@ -1,0 +1,1 @@
+"""`golf plan`: what a run would do, told without data or a GPU."""

@@ -1,0 +1,1 @@
+"""`golf diff`: where in the validation text two models differ."""

@@ -6,6 +6,7 @@ status: 0, or 1 when a check that the command makes has failed. Bad input exits 
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -57,6 +58,8 @@ def _run(name: str, words: Sequence[str]) -> int:
         prog=f"golf {name}", description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     module.add_arguments(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Documents and samples hold any character.
     return module.run(parser.parse_intermixed_args(words))
 
 

@@ -39,7 +39,7 @@ def difference(points: np.ndarray, references: Sequence[np.ndarray]) -> np.ndarr
         return np.zeros((2, 0))
     # A bare log has a point every few hundred steps, and a straight line between those is far from its loss.
     x = min((curve[0] for curve in curves), key=len)
-    own, *others = (np.interp(x, *curve, left=np.nan, right=np.nan) for curve in curves)
+    own, *others = (np.interp(x, curve[0], curve[1], left=np.nan, right=np.nan) for curve in curves)
     gap = own - np.mean(others, axis=0)
     return np.stack([x, gap])[:, np.isfinite(gap)]
 

@@ -148,7 +148,8 @@ def _panels(figure: Figure, rows: Sequence[tuple[list[str], float]]) -> dict[str
     heights = [height for _, height in rows]
     figure.set_size_inches(WIDTH, sum(heights))
     panels: dict[str, Axes] = {}
-    for strip, (titles, _) in zip(figure.subfigures(len(rows), height_ratios=heights), rows):
+    strips = figure.subfigures(len(rows), height_ratios=heights, squeeze=False)
+    for strip, (titles, _) in zip(strips.flat, rows):
         panels |= zip(titles, strip.subplots(1, len(titles), squeeze=False)[0])
     for title, axes in panels.items():
         axes.set_title(title, loc="left", fontweight="bold", fontsize=11)

@@ -1,3 +1,4 @@
+import io
 import sys
 
 import pytest
@@ -27,6 +28,13 @@ def test_a_missing_library_is_one_line_with_the_command_that_installs_it(monkeyp
     [line] = capsys.readouterr().err.splitlines()
     assert line.startswith("error: `golf pack` needs python_minifier.")
     assert line.endswith("-m pip install python_minifier")
+
+
+def test_a_terminal_that_lacks_a_character_gets_its_code(monkeypatch, tmp_path):
+    monkeypatch.setattr(sys, "stdout", terminal := io.TextIOWrapper(io.BytesIO(), "ascii", write_through=True))
+    (tmp_path / "a.py").write_text("print(1)\n")
+    assert cli.main(["pack", str(tmp_path / "a.py"), "--out", str(tmp_path / "café.py")]) == 0
+    assert rb"caf\xe9.py" in terminal.buffer.getvalue()
 
 
 def test_a_missing_extra_is_named():

@@ -3,12 +3,14 @@
 import json
 
 import matplotlib.image
+import numpy as np
 import pytest
 from entries import golf, refusal, write_entry
-from real_runs import copy_of_runs, unfinish
+from real_runs import copy_of_runs, edit, unfinish
 from support import read_result
 
 from golf.runs import tensorboard
+from golf.runs.baseline import BY_STEP, BY_TIME, SCORES, difference
 from golf.runs.metrics import read_from, surviving
 from golf.runs.plot import draw
 
@@ -24,8 +26,8 @@ def events(run, kind):
     ]
 
 
-def panels(*paths):
-    figure = draw(paths)
+def panels(*paths, baseline=None):
+    figure = draw(paths, baseline)
     legend = [text.get_text() for text in figure.legends[0].get_texts()]
     return {axes.get_title("left"): axes for axes in figure.axes}, legend
 
@@ -79,6 +81,58 @@ def test_the_picture_is_of_the_kind_that_its_name_says(runs, tmp_path, capfd):
     assert golf(capfd, "plot", write_entry(tmp_path / "entry"), "--out", tmp_path / "a.svg")[0] == 0
     assert "<svg" in (tmp_path / "a.svg").read_text()
     assert ".png" in refusal(capfd, "plot", runs, "--out", runs / "tiny_seed1.txt")
+
+
+def as_variant(run, name, seed):
+    """Make a run one of another group, with this seed."""
+    log = run.with_name(f"{run.name}.txt").rename(run.with_name(f"{name}.txt"))
+    edit(log, '"adam_wd": 0.01', '"adam_wd": 0.5')
+    edit(log, f'"seed": {run.name[-1]},', f'"seed": {seed},')
+    return run.rename(run.with_name(name))
+
+
+@pytest.mark.parametrize(("seed", "against"), [(2, [2]), (7, [1, 2])])
+def test_the_difference_is_from_the_baselines_run_of_that_seed_or_else_its_mean(runs, seed, against):
+    other = as_variant(runs / "tiny_seed3", "other", seed)
+    losses = {run: [step["train_loss"] for step in events(run, "step")] for run in runs.glob("*") if run.is_dir()}
+    axes = panels(runs, baseline="tiny")[0]
+    expected = losses[other] - np.mean([losses[runs / f"tiny_seed{number}"] for number in against], axis=0)
+    assert axes[BY_STEP].lines[0].get_ydata() == pytest.approx(expected)
+    assert len(axes[BY_TIME].lines) == 2  # The other run, and the baseline's zero.
+    scores = np.array([read_result(run)["val_bpb"] for run in (runs / "tiny_seed1", runs / "tiny_seed2", other)])
+    dots = [x for line in axes[SCORES].lines if line.get_marker() == "o" for x in line.get_xdata()]
+    assert sorted(dots) == pytest.approx(sorted(scores - scores[:2].mean()), abs=1e-7)
+
+
+def test_a_difference_is_taken_where_the_sparser_curve_has_points_and_both_reach():
+    dense = np.array([np.arange(1, 10), 1 / np.arange(1, 10)])
+    sparse = np.array([[1, 4, 8, 12], [1, 1, 1, 1]])
+    assert difference(dense, [sparse]).tolist() == [[1, 4, 8], [0, -0.75, -0.875]]
+    assert difference(dense, [np.zeros((2, 0))]).size == difference(np.zeros((2, 0)), [dense]).size == 0
+
+
+def test_only_what_can_be_subtracted_from_the_baseline_is(tmp_path, capfd):
+    base = write_entry(tmp_path / "base")
+    tokens = write_entry(tmp_path / "tokens", tokens=40_000_000)
+    text = write_entry(tmp_path / "text", val_bytes=170_000_000, lr=0.1)
+    axes = panels(base, tokens, text, baseline="base")[0]
+    assert BY_STEP not in axes
+    assert [label.get_text().split()[0] for label in axes[SCORES].get_yticklabels()] == ["base", "tokens"]
+    assert "tokens has other tokens" in (warnings := capfd.readouterr().err) and "text counts other bytes" in warnings
+    assert "takes: base, tokens" in refusal(capfd, "plot", base, tokens, "--baseline", "bass")
+    assert "only group" in refusal(capfd, "plot", base, "--baseline", "base")
+
+
+@pytest.mark.parametrize(("count", "name"), [(3, "W" * 200 + "$x^$"), (24, "MATRIX_LR=0.02_WARMDOWN_ITERS=3500")])
+def test_the_legend_is_inside_the_picture_and_clear_of_the_panels(count, name, tmp_path):
+    entries = [write_entry(tmp_path / f"{name}{index}", (1.2,), lr=index) for index in range(count)]
+    figure = draw(entries, entries[0].name)
+    figure.draw_without_rendering()
+    [legend] = figure.legends
+    box = legend.get_window_extent()
+    assert figure.bbox.contains(box.x0, box.y0) and figure.bbox.contains(box.x1, box.y1)
+    assert all(axes.get_tightbbox().y1 <= box.y0 and axes.bbox.height > 0.9 * figure.dpi for axes in figure.axes)
+    assert len({patch.get_facecolor() for patch in legend.get_patches()}) == count
 
 
 def scalars(folder):

@@ -61,15 +61,15 @@ def _pace(training: Json) -> Iterator[str]:
         duration = f", or about {training['steps'] * step_ms / 1000:,.0f} s at {step_ms:g} ms each" if step_ms else ""
         yield f"There is no clock, so ITERATIONS sets the steps{duration}."
         return
-    yield f"Steps may take {training['loop_seconds']:g} s of the clock's {training['clock_seconds']:g}."
+    yield f"The steps get {training['loop_seconds']:g} s of the {training['clock_seconds']:g} s on the clock."
     if training["step_ms_source"] == "given":
         yield f"These are estimates, from your {step_ms:g} ms a step."
     elif training["step_ms_source"] == "predicted":
         yield f"These are estimates, from {step_ms:g} ms a step: a prediction for the unedited script on 8 H100s"
         yield "with FlashAttention 3. Give your own with --step-ms."
     else:
-        yield f"That is the limit of ITERATIONS, and the clock may stop it far sooner: {training['why_unpredicted']}."
-        yield "For an estimate, give --step-ms."
+        yield "That is the limit of ITERATIONS, and the clock may stop the run far sooner."
+        yield f"For an estimate, give --step-ms: {training['why_unpredicted']}."
 
 
 def _shards(training: Json, data: Json) -> Iterator[str]:

@@ -20,7 +20,7 @@ from golf.data.layout import find_shards
 from golf.errors import UserError
 from golf.runs.diff import parts
 from golf.runs.diff.losses import open_run
-from golf.runs.diff.parts import Side
+from golf.runs.diff.parts import Side, Tally
 from golf.runs.diff.tables import format_report
 from golf.runs.diff.text import SPAN_TARGETS, document_mismatch, find_text, same_targets
 
@@ -51,12 +51,12 @@ def _wins(sides: Sequence[Side], nats: Sequence[np.ndarray], top: int) -> list[J
     return wins
 
 
-def _tables(sides: Sequence[Side], by_target: bool) -> Json:
+def _tables(sides: Sequence[Side], documents: Sequence[Tally], by_target: bool) -> Json:
     """None for a split that these runs do not allow."""
     marked = sides[0].text.has_documents
     tables = {
         "position": parts.by_position(sides) if by_target else None,
-        "length": parts.by_length(sides) if marked else None,
+        "length": parts.by_length(sides, documents) if marked else None,
         "kind": parts.by_kind(sides) if by_target else None,
     }
     return {name: table and [asdict(part) for part in table] for name, table in tables.items()}
@@ -67,7 +67,8 @@ def compare(sides: Sequence[Side], top: int) -> Json:
     by_target = same_targets(first.text, second.text)
     if not by_target and (mismatch := document_mismatch(first.text, second.text)):
         raise UserError(f"{first.run.folder} and {second.run.folder} cannot be compared part by part: {mismatch}.")
-    total, nats = parts.whole(sides)
+    documents = [parts.by_document(side) for side in sides]
+    total = parts.whole(sides, documents)
     return {
         "runs": [{"run": str(side.run.folder), "val_bpb": side.run.result.val_bpb} for side in sides],
         "difference_bpb": total.difference_bpb,
@@ -76,8 +77,8 @@ def compare(sides: Sequence[Side], top: int) -> Json:
         "same_targets": by_target,
         "documents": len(first.text.document_bytes),
         "span_targets": None if first.text.has_documents else SPAN_TARGETS,
-        "parts": _tables(sides, by_target),
-        "wins": _wins(sides, nats, top),
+        "parts": _tables(sides, documents, by_target),
+        "wins": _wins(sides, [sums.nats[:, 0] for sums in documents], top),
     }
 
 

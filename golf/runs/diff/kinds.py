@@ -51,12 +51,17 @@ class TokenKinds:
             self.by_id[text.tokenizer.bos_id] = Kind.END_OF_A_DOCUMENT
         self.opens_with_space = np.array([spelling[:1].isspace() for spelling in spellings])
         self.ends_in_letter = np.array([spelling[-1:].isalpha() for spelling in spellings])
+        self.is_silent = np.array([spelling in ("", *caseops.MARKERS) for spelling in spellings])
+        self.is_silent &= self.by_id == Kind.MARKER
         self.deletes_space = text.tokenizer.is_boundary
+        self.tokens = text.tokens
 
-    def __call__(self, tokens: np.ndarray) -> np.ndarray:
-        """The kind of each token but the first."""
-        before, targets = tokens[:-1], tokens[1:]
+    def __call__(self, first: int, end: int) -> np.ndarray:
+        """The kinds of these targets."""
+        before, targets = self.tokens[first:end], self.tokens[first + 1 : end + 1]
+        spelt_before = (np.arange(first, end) - self.is_silent[before]).clip(min=0)  # A marker can lie inside a word.
+        after_letter = self.ends_in_letter[self.tokens[spelt_before]]
         spaced = self.opens_with_space[targets] & ~self.deletes_space[before]
         kinds = self.by_id[targets]
-        kinds[(kinds == Kind.START_OF_A_WORD) & self.ends_in_letter[before] & ~spaced] = Kind.REST_OF_A_WORD
+        kinds[(kinds == Kind.START_OF_A_WORD) & after_letter & ~spaced] = Kind.REST_OF_A_WORD
         return kinds

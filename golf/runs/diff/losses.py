@@ -6,6 +6,7 @@ import shlex
 import sys
 from dataclasses import dataclass
 from pathlib import Path
+from tokenize import TokenError
 from typing import Any
 
 import numpy as np
@@ -99,7 +100,7 @@ def scoring_command(folder: Path, result: Result) -> str:
 def _open_losses(path: Path) -> np.ndarray | None:
     try:
         nats = np.lib.format.open_memmap(path, mode="r")
-    except ValueError:
+    except (ValueError, TypeError, SyntaxError, TokenError):  # NumPy reads the header as Python.
         return None
     return nats if nats.ndim == 1 and nats.dtype.kind == "f" else None
 

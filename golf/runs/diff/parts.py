@@ -42,17 +42,24 @@ class Part:
     interval: list[float] | None  # None where only one document has such targets.
 
 
-def tally(side: Side, parts: int, classify: Classify) -> Tally:
-    edges = side.text.edges
-    nats = np.zeros((len(edges) - 1) * parts)
-    targets = np.zeros(len(nats), np.int64)
+def tally(sides: Sequence[Side], parts: int, classify: Classify) -> list[Tally]:
+    """For runs with the same targets."""
+    edges = sides[0].text.edges
+    targets = np.zeros((len(edges) - 1) * parts, np.int64)
+    nats = np.zeros((len(sides), len(targets)))
     for first in range(0, edges[-1], CHUNK_TARGETS):
         end = min(first + CHUNK_TARGETS, edges[-1])
-        documents = edges.searchsorted(np.arange(first, end), side="right") - 1
+        documents = np.repeat(np.arange(len(edges) - 1), np.diff(edges.clip(first, end)))
         cells = documents * parts + classify(first, end, documents)
-        nats += np.bincount(cells, side.run.nats[first:end], len(nats))
-        targets += np.bincount(cells, minlength=len(nats))
-    return Tally(nats.reshape(-1, parts), targets.reshape(-1, parts))
+        targets += np.bincount(cells, minlength=len(targets))
+        for sums, side in zip(nats, sides):
+            sums += np.bincount(cells, side.run.nats[first:end], len(targets))
+    return [Tally(sums.reshape(-1, parts), targets.reshape(-1, parts)) for sums in nats]
+
+
+def by_document(side: Side) -> Tally:
+    """With the whole document as its one part."""
+    return tally([side], 1, lambda first, end, documents: np.zeros_like(documents))[0]
 
 
 def _residuals(side: Side, nats: np.ndarray) -> np.ndarray:
@@ -90,7 +97,7 @@ def _parts(names: Sequence[str], sides: Sequence[Side], tallies: Sequence[Tally]
 
 
 def _split(names: Sequence[str], sides: Sequence[Side], classify: Classify) -> list[Part]:
-    return _parts(names, sides, [tally(side, len(names), classify) for side in sides])
+    return _parts(names, sides, tally(sides, len(names), classify))
 
 
 def _range_names(limits: Sequence[int]) -> list[str]:
@@ -109,18 +116,16 @@ def by_position(sides: Sequence[Side]) -> list[Part]:
 
 def by_kind(sides: Sequence[Side]) -> list[Part]:
     """For runs with the same targets."""
-    text = sides[0].text
-    kinds_of = kinds.TokenKinds(text)
-    return _split(kinds.NAMES, sides, lambda first, end, _: kinds_of(text.tokens[first : end + 1]))
+    kinds_of = kinds.TokenKinds(sides[0].text)
+    return _split(kinds.NAMES, sides, lambda first, end, _: kinds_of(first, end))
 
 
-def by_length(sides: Sequence[Side]) -> list[Part]:
+def by_length(sides: Sequence[Side], documents: Sequence[Tally]) -> list[Part]:
     """Lengths are in the first run's tokens, so that a document is in the same part for both."""
-    parts = np.searchsorted(LENGTH_LIMITS, np.diff(sides[0].text.edges))
-    return _split(_range_names(LENGTH_LIMITS), sides, lambda first, end, documents: parts[documents])
+    names = _range_names(LENGTH_LIMITS)
+    in_part = np.searchsorted(LENGTH_LIMITS, documents[0].targets) == np.arange(len(names))
+    return _parts(names, sides, [Tally(sums.nats * in_part, sums.targets * in_part) for sums in documents])
 
 
-def whole(sides: Sequence[Side]) -> tuple[Part, list[np.ndarray]]:
-    """The whole difference, and each run's nats by document."""
-    tallies = [tally(side, 1, lambda first, end, documents: np.zeros_like(documents)) for side in sides]
-    return _parts(["all"], sides, tallies)[0], [sums.nats[:, 0] for sums in tallies]
+def whole(sides: Sequence[Side], documents: Sequence[Tally]) -> Part:
+    return _parts(["all"], sides, documents)[0]

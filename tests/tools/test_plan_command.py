@@ -40,7 +40,7 @@ def test_a_plan_gives_what_the_run_then_does(dataset, tmp_path, capfd):
     training, size = report["training"], report["size"]
     assert (training["basis"], training["steps"], training["tokens"]) == ("exact", 20, result["tokens_seen"])
     assert (report["model_params"], size["bytes_code"]) == (result["model_params"], result["bytes_code"])
-    assert size["bits_per_weight"] == pytest.approx(result["bits_per_weight"])
+    assert f"\nbits_per_weight:{size['bits_per_weight']:.2f} " in run.with_suffix(".txt").read_text()
     held = sum(gpt.shard_length(shard) for shard in dataset.glob("*train*.bin"))
     assert training["passes"] == pytest.approx(result["tokens_seen"] / held)
     mlp = sum(tensor["weights"] for tensor in result["tensors"] if ".mlp." in tensor["name"])

@@ -44,7 +44,7 @@ def _open_script(path: Path | None, env: Mapping[str, str]) -> Script:
 
 def _read_settings(script: ModuleType, env: Mapping[str, str]) -> tuple[Any, Data, list[str]]:
     """The run's settings and data, and the warnings that it would log about them."""
-    source = env.get("START_FROM", "").strip()
+    source = script.given_knobs(env).get("start_from")
     cfg = script.Config.from_env(env, script.read_model(Path(source))["config"] if source else None)
     script.named_kernels(cfg)
     with redirect_stdout(io.StringIO()) as printed:

@@ -64,7 +64,12 @@ def _target_bytes(data: gpt.Dataset) -> np.ndarray:
 
 def _open_data(run: ScoredRun, folder: Path, tokenizer: Path) -> tuple[gpt.Dataset, np.ndarray]:
     """The data as the run read it, and each token's bytes. Fusing comes last, since the bytes must be fused too."""
-    cfg = gpt.Config(data_path=str(folder), tokenizer_path=str(tokenizer), fuse_case_tokens=False)
+    cfg = gpt.Config(
+        data_path=str(folder),
+        tokenizer_path=str(tokenizer),
+        trust_tokenizer=True,  # It is the one that the run was scored with, rightly or not.
+        fuse_case_tokens=False,
+    )
     data = gpt.Dataset(cfg, gpt.Log(silent=True))
     sizes = _target_bytes(data)
     if data.tokenizer.caseops and run.result.config.get("fuse_case_tokens"):

@@ -38,11 +38,11 @@ def built(tmp_path_factory):
     return folder
 
 
-def made_up_run(folder, data, seed, **knobs):
+def made_up_run(folder, data, seed, mean=2.0, **knobs):
     """A run's two files, with random losses on real data."""
     cfg = gpt.Config(data_path=str(data), **knobs)
     opened = gpt.Dataset(cfg, gpt.Log(silent=True))
-    nats = np.random.default_rng(seed).exponential(2 + seed / 10, len(opened.val) - 1).astype(np.float32)
+    nats = np.random.default_rng(seed).exponential(mean, len(opened.val) - 1).astype(np.float32)
     result = {
         "format_version": 1,
         "val_bpb": math.fsum(nats.tolist()) / math.log(2) / opened.val_bytes,
@@ -119,14 +119,15 @@ def test_the_parts_of_real_runs_are_the_naive_sums_and_add_up_to_the_difference(
     assert_parts_sum(report, *pair, naive)
 
 
-def test_each_run_is_shown_with_the_documents_that_it_wins_most(dataset, tmp_path, capfd):
+def test_each_run_is_shown_with_the_documents_that_it_wins_most(built, tmp_path, capfd):
+    dataset = built / "plain"
     first, second = made_up_run(tmp_path / "a", dataset, 0), made_up_run(tmp_path / "b", dataset, 1)
     ends = np.cumsum([len(tokens) - 1 for tokens in split_documents(dataset)])
     by_document = [part.sum() for part in np.split(gaps(first, second), ends[:-1])]
     report = golf_json(capfd, "diff", first, second, "--top", 2)[1]
     printed = golf(capfd, "diff", first, second, "--top", 2)[1]
     for sign, wins in zip((1, -1), report["wins"]):
-        won = sorted((i for i in range(12) if sign * by_document[i] > 0), key=lambda i: -sign * by_document[i])
+        won = sorted((i for i in range(30) if sign * by_document[i] > 0), key=lambda i: -sign * by_document[i])
         assert wins["count"] == len(won) >= 2
         assert [document["document"] for document in wins["most"]] == won[:2]
         for document in wins["most"]:
@@ -138,7 +139,7 @@ def test_each_run_is_shown_with_the_documents_that_it_wins_most(dataset, tmp_pat
 
 def test_the_intervals_are_those_of_resampling_documents(tmp_path, capfd):
     data = make_dataset(tmp_path / "data", val_documents=200)
-    first, second = made_up_run(tmp_path / "a", data, 0), made_up_run(tmp_path / "b", data, 5)
+    first, second = made_up_run(tmp_path / "a", data, 0), made_up_run(tmp_path / "b", data, 1, mean=2.5)
     ends = np.cumsum([len(tokens) - 1 for tokens in split_documents(data)])
     pieces = np.split(gaps(first, second), ends[:-1])
     sizes = np.array([len(document) for document in documents()[:200]])

@@ -16,7 +16,7 @@ from golf.runs import rules
 from golf.runs.diff.losses import ScoredRun
 
 SPAN_TARGETS = 2048  # Stands in for a document where the data marks none.
-OPENING_TOKENS, OPENING_CHARACTERS = 64, 60
+OPENING_TOKENS, OPENING_CHARACTERS = 128, 60
 # Of all bytes. Tokenizers normalise a few characters differently; other documents differ by most of their length.
 LENGTH_TOLERANCE = 0.01
 

@@ -117,7 +117,7 @@ def real_shards(reference_data, folder):
         (out / "manifest.json").unlink()
     vectors = map(json.loads, (reference_data / "scylla/vectors.jsonl").read_text().splitlines())
     ids = [[1253, *vector["ids"]] for vector in vectors if vector["vocab"] == "scylla.vocab"]
-    found["scylla.vocab"] = write_set(folder / "vectors", np.concatenate(ids), ids[0][:2])
+    found["scylla.vocab"] = write_set(folder / "vectors", np.concatenate(ids), [1253, 1121, 1122])
     return found
 
 

@@ -80,7 +80,7 @@ def test_data_that_is_gone_for_a_moment_is_waited_for(launch, undisturbed, tmp_p
 
     def wait(seconds):
         waits.append(seconds)
-        if sum(waits) >= 1.5:
+        if sum(waits) >= 1.5 and (tmp_path / "away").exists():
             (tmp_path / "away").rename(tmp_path / "data")
 
     monkeypatch.setattr(gpt.time, "sleep", wait)

@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import shlex
 import sys
 from collections.abc import Iterator, Mapping
 from pathlib import Path
@@ -12,12 +13,16 @@ import train_gpt as gpt
 from golf.console import whole_number
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, HOSTED
 from golf.errors import UserError, user_errors
+from golf.files import write_whole
 from golf.launch import provision
 from golf.launch.environment import gpu_capabilities
+from golf.paths import user_path
 from golf.places import ROOT, data_folder, spare_folder, writable
 from golf.script.frozen import frozen_path
+from golf.script.source import source_beside
 
 SCRIPT = ROOT / "train_gpt.py"
+PATH_VARIABLES = ("OUT_DIR", "DATA_PATH", "TOKENIZER_PATH", "TOKENIZER_META_PATH", "START_FROM")
 
 
 def count_gpus(env: Mapping[str, str]) -> int:
@@ -33,6 +38,7 @@ def count_gpus(env: Mapping[str, str]) -> int:
 def with_defaults(given: Mapping[str, str], gpus: int) -> dict[str, str]:
     """The user's variables, and those that this machine calls for. The user's own always win."""
     env = dict(given)
+    env |= {name: str(user_path(env[name])) for name in PATH_VARIABLES if env.get(name, "").startswith("~")}
     if not (gpus or env.get("RECIPE") or env.get("START_FROM")):  # A saved model names its own recipe.
         env["RECIPE"] = "cpu"
     if not env.get("OUT_DIR") and not writable(Path(gpt.Config.out_dir)):
@@ -88,9 +94,12 @@ def provide_script(env: Mapping[str, str]) -> Path:
     if not number_in(env, "PACK", 0):
         return SCRIPT
     out_dir = Path(env.get("OUT_DIR") or gpt.Config.out_dir)
-    packed = frozen_path(SCRIPT.read_bytes(), out_dir, packed=True)
+    source = SCRIPT.read_bytes()
+    packed = frozen_path(source, out_dir, packed=True)
+    if not source_beside(packed).exists():
+        write_whole(source_beside(packed), source)
     if not packed.exists():
-        provision.golf("pack", SCRIPT, "--out", packed)
+        provision.golf("pack", source_beside(packed), "--out", packed)
     return packed
 
 
@@ -122,8 +131,8 @@ def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str]
     env = with_defaults(given, gpus)
     if env.get("RECIPE") != given.get("RECIPE"):
         print("no GPU found: running the small `cpu` recipe")
-    if env.get("OUT_DIR") != given.get("OUT_DIR"):
-        print(f"this folder is read-only: using OUT_DIR={env['OUT_DIR']}")
+    if env.get("OUT_DIR") and not given.get("OUT_DIR"):
+        print(f"this folder is read-only: using OUT_DIR={shlex.quote(env['OUT_DIR'])}")
     if not env.get("START_FROM"):
         env["DATA_PATH"] = str(provide_data(env, gpus, data_dir))
     elif data_dir != ROOT / "data":  # The script would not look there.

@@ -9,6 +9,7 @@ The baseline is the first group, unless --baseline or --published names another.
 
 import argparse
 import math
+import shlex
 import statistics
 import sys
 from collections.abc import Sequence
@@ -18,8 +19,9 @@ from typing import Any
 
 from scipy.stats import ttest_ind_from_stats
 
-from golf.console import add_json_flag, format_table, print_json
+from golf.console import add_json_flag, format_table, positive, print_json
 from golf.errors import UserError
+from golf.paths import user_path
 from golf.runs import rules
 from golf.runs.groups import Group, group_logs
 from golf.runs.logs import RunLog, differing_settings, find_logs
@@ -88,7 +90,10 @@ def judge(candidate: Scores, baseline: Scores) -> Test:
         return Test(f"not comparable: scored on {candidate.val_bytes:,.0f} bytes, not {baseline.val_bytes:,.0f}")
     # Losses under two tokenizers cannot be subtracted, so the gain in bits a byte is put into the baseline's nats.
     rate = baseline.nats_per_bpb or candidate.nats_per_bpb
-    assert rate is not None
+    if rate is None:
+        return Test(
+            "no loss in the logs, so no bar in nats", baseline.mean - candidate.mean, p=welch(candidate, baseline, 0)
+        )
     gain, margin = baseline.mean - candidate.mean, rules.BAR_NATS / rate
     p, p_bar = welch(candidate, baseline, 0), welch(candidate, baseline, margin)
     met = p_bar is not None and p_bar < rules.BAR_P
@@ -104,9 +109,9 @@ def _mean(logs: Sequence[RunLog], figure: str) -> float | None:
     return statistics.mean(values) if (values := _values(logs, figure)) else None
 
 
-def _scores(group: Group) -> Scores:
+def group_scores(group: Group) -> Scores:
     bpb = _values(group.logs, "val_bpb")
-    rate = sum(_values(group.logs, "val_loss")) / sum(bpb)
+    rate = _mean(group.logs, "nats_per_bpb")
     std = statistics.stdev(bpb) if len(bpb) > 1 else None
     return Scores(group.name, len(bpb), statistics.mean(bpb), std, rate, _mean(group.logs, "implied_bytes"))
 
@@ -115,43 +120,48 @@ def _once_per_seed(group: Group) -> Group:
     """A seed run twice is no second sample."""
     kept: dict[object, RunLog] = {}
     for log in group.logs:
-        first = kept.setdefault(log.path if log.seed is None else log.seed, log)
+        first = kept.setdefault((log.path, log.part) if log.seed is None else log.seed, log)
         if first is not log:
-            print(f"warning: {log.path} repeats the seed of {first.path} and is left out", file=sys.stderr)
+            print(f"warning: {log.place} repeats the seed of {first.place} and is left out", file=sys.stderr)
     return replace(group, logs=list(kept.values()))
 
 
-def _finished_groups(paths: Sequence[Path]) -> list[Group]:
+def finished_groups(paths: Sequence[Path]) -> list[Group]:
     logs = find_logs(paths)
     if not any(log.finished for log in logs):
         raise UserError("none of these runs has a final score yet. `golf plot` shows a run in progress.")
     for log in logs:
         if not log.finished:
-            print(f"warning: {log.path} has no final score and is left out", file=sys.stderr)
+            print(f"warning: {log.place} has no final score and is left out", file=sys.stderr)
     return [_once_per_seed(group) for group in group_logs([log for log in logs if log.finished])]
 
 
-def _published(args: argparse.Namespace) -> Scores:
+def published_scores(args: argparse.Namespace) -> Scores | None:
+    """What the options of `add_published_options` describe."""
+    if args.published is None:
+        if (args.published_std, args.published_seeds, args.published_bytes) != (None, None, None):
+            raise UserError("--published-std, -seeds and -bytes describe a score: give it with --published.")
+        return None
     if not 0 < args.published < math.inf or not 0 <= (args.published_std or 0) < math.inf:
         raise UserError("--published takes bits per byte above 0, and --published-std a deviation of 0 or more.")
     if args.published_seeds is not None and (args.published_seeds < 2 or not args.published_std):
         raise UserError("--published-seeds takes 2 or more, and needs --published-std.")
-    return Scores("published", args.published_seeds or rules.SEEDS, args.published, args.published_std or 0, None, None)
+    seeds, val_bytes = args.published_seeds or rules.SEEDS, args.published_bytes or rules.VAL_BYTES
+    return Scores("published", seeds, args.published, args.published_std or 0, None, val_bytes)
 
 
 def _baseline(groups: Sequence[Group], args: argparse.Namespace) -> tuple[Group | None, Scores]:
-    if args.published is not None:
-        return None, _published(args)
-    if args.published_std is not None or args.published_seeds is not None:
-        raise UserError("--published-std and --published-seeds describe a score: give it with --published.")
+    if published := published_scores(args):
+        return None, published
     named = [group for group in groups if args.baseline in (None, group.name)]
     if not named:
-        raise UserError(f"no group is called {args.baseline}. --baseline takes: {', '.join(g.name for g in groups)}")
-    return named[0], _scores(named[0])
+        choices = ", ".join(shlex.quote(group.name) for group in groups)
+        raise UserError(f"no group is called {args.baseline}. --baseline takes: {choices}")
+    return named[0], group_scores(named[0])
 
 
 def _summary(group: Group, differing: Sequence[str], test: Test | None) -> dict[str, Any]:
-    scores, settings = _scores(group), group.logs[0].settings
+    scores, settings = group_scores(group), group.logs[0].settings
     return {
         "name": group.name,
         "logs": [str(log.path) for log in group.logs],
@@ -195,21 +205,29 @@ def _print_settings(summaries: Sequence[dict[str, Any]]) -> None:
         print()
 
 
-def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="OUT_DIR/RUN_ID, a log, or a folder of logs")
-    against = parser.add_mutually_exclusive_group()
-    against.add_argument("--baseline", metavar="GROUP", help="the group to test the others against")
+def add_published_options(parser: argparse.ArgumentParser, against: argparse._MutuallyExclusiveGroup) -> None:
     against.add_argument("--published", type=float, metavar="BPB", help="test against this score instead")
     parser.add_argument("--published-std", type=float, metavar="BPB", help="its deviation (default: taken as exact)")
     parser.add_argument("--published-seeds", type=int, metavar="N", help=f"its seeds (default: {rules.SEEDS})")
+    text = f"the bytes of its validation text (default: the challenge's {rules.VAL_BYTES})"
+    parser.add_argument("--published-bytes", type=positive, metavar="N", help=text)
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument(
+        "runs", nargs="+", type=user_path, metavar="RUN", help="OUT_DIR/RUN_ID, a log, or a folder of logs"
+    )
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument("--baseline", metavar="GROUP", help="the group to test the others against")
+    add_published_options(parser, against)
     add_json_flag(parser)
 
 
 def run(args: argparse.Namespace) -> int:
-    groups = _finished_groups(args.runs)
+    groups = finished_groups(args.runs)
     base_group, baseline = _baseline(groups, args)
     differing = differing_settings([group.logs[0] for group in groups])
-    tests = [None if group is base_group else judge(_scores(group), baseline) for group in groups]
+    tests = [None if group is base_group else judge(group_scores(group), baseline) for group in groups]
     summaries = [_summary(group, differing, test) for group, test in zip(groups, tests)]
     if args.json:
         print_json({"baseline": {"name": baseline.name, "val_bpb": baseline.mean}, "groups": summaries})

@@ -5,7 +5,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import takewhile
 
-from golf.runs.logs import RunLog
+from golf.runs.claims import submission_file
+from golf.runs.run import RunLog
 
 
 @dataclass(frozen=True)
@@ -19,7 +20,9 @@ def _name(logs: Sequence[RunLog]) -> str:
     stems = [re.sub(r"[-_.]?seed_?\d+", "", log.path.stem) for log in logs]
     shared = "".join(column[0] for column in takewhile(lambda column: len(set(column)) == 1, zip(*stems))).rstrip("-_.")
     folder = logs[0].path.resolve().parent
-    return folder.name if shared in ("", "train") or (folder / "submission.json").exists() else shared
+    if entry := next(filter(submission_file, (folder, *([] if logs[0].launches else [folder.parent]))), None):
+        return entry.name
+    return folder.name if shared in ("", "train") else shared
 
 
 def group_logs(logs: Sequence[RunLog]) -> list[Group]:

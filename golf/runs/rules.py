@@ -14,6 +14,11 @@ VAL_BYTES_TOLERANCE = 0.001
 BAR_NATS = 0.005
 BAR_P = 0.01
 
+# The leaderboard's top entry in openai/parameter-golf, as its submission.json gives it: a mean of three seeds.
+TOP_NAME = "pull request 2135"
+TOP_BPB = 1.05650768
+TOP_STD = 0.00035573
+
 RECORD_TRACK = "10min_16mb"
 NON_RECORD_TRACK = "non_record_16mb"
 

@@ -15,6 +15,8 @@ from typing import Any
 
 from golf.errors import OTHER_SCRIPT, UserError
 from golf.files import decode_text, write_whole
+from golf.paths import user_path
+from golf.script.source import is_packed, readable_form, source_beside
 
 # Libraries read these. Any other name that the script does not know is a slip, and would silently do nothing.
 LIBRARY_VARIABLES = re.compile(r"(CUDA|CUBLAS|NCCL|GLOO|OMP|MKL|NUMBA|TRITON|TORCH[A-Z]*|PYTORCH|FI|UCX)_\w+|PYTHON\w+")
@@ -48,14 +50,15 @@ def load_script(path: Path, names: Sequence[str]) -> ModuleType:
 def frozen_path(source: bytes, out_dir: Path, packed: bool) -> Path:
     """Named by its source, so that an edit cannot replace a copy in use, and a packed one is found without packing."""
     name = hashlib.sha256(source).hexdigest()[:12] + "-packed" * packed
-    return out_dir.resolve() / ".scripts" / name / "train_gpt.py"
+    return user_path(out_dir).resolve() / ".scripts" / name / "train_gpt.py"
 
 
 class Script:
     def __init__(self, path: Path | None, packed: bool) -> None:
-        self.path = path or _default_path()
+        self.path = user_path(path) if path else _default_path()
         self.packed = packed
         self.source = self.path.read_bytes()
+        self.readable = readable_form(self.path, self.source)
         self.module = load_script(self.path, ["Config", "UserError"])
 
     def config(self, settings: Mapping[str, str]) -> Any:
@@ -88,7 +91,10 @@ class Script:
 
     def freeze(self, out_dir: Path) -> None:
         """Runs start, and start again, hours later. Edits made meanwhile must not reach them."""
-        write_whole(self.frozen_path(out_dir), self.code(out_dir))
+        path, code = self.frozen_path(out_dir), self.code(out_dir)
+        if is_packed(code) and self.readable:
+            write_whole(source_beside(path), self.readable)
+        write_whole(path, code)
 
 
 def as_variable(value: object) -> str:

@@ -1,94 +1,153 @@
-"""A record's README.md and requirements.txt, written from its logs so that they cannot disagree with them."""
+"""A record's README.md, written from its logs so that it cannot disagree with them."""
 
-import os
-import shlex
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
-from golf.runs.logs import BOOKKEEPING, RunLog
+from golf.runs import rules
+from golf.runs.run import RunLog
 from golf.script.frozen import Script, as_variable
-from golf.script.pack import HEADER
+from golf.script.source import is_packed
+from golf.submit import datasets, method, rerun
+from golf.submit.datasets import Location
+from golf.submit.markdown import block, bullets, code, table, text
 
-# The script works these out from the data and the machine.
-RESOLVED = ("vocab_size", "attention", "micro_batch_tokens", "compile")
-# Setting the first of a pair moves the default of the second.
-FOLLOWERS = {"ADAM_WD": "EMBED_WD", "WARMDOWN_ITERS": "WARMDOWN_FRAC", "TARGET_VAL_BPB": "VAL_LOSS_EVERY"}
-FLASH_ATTENTION = {"fa3": "flash_attn_3", "fa2": "flash-attn"}
-
-
-def _settings(log: RunLog, script: Script) -> dict[str, str]:
-    """The recipe, and what the run changed in it."""
-    used = {name.upper(): as_variable(value) for name, value in log.config.items()}
-    recipe = script.module.Config.from_env({"RECIPE": used["RECIPE"]})
-    knobs = [name for name in log.config if name not in RESOLVED and not BOOKKEEPING.fullmatch(name)]
-    changed = [name.upper() for name in knobs if used[name.upper()] != as_variable(getattr(recipe, name))]
-    # The default COMPUTE_DTYPE is this machine's, and the reader's may differ.
-    names = ["RECIPE", "COMPUTE_DTYPE", *changed, *(FOLLOWERS[name] for name in changed if name in FOLLOWERS)]
-    return {name: used[name] for name in names}
+Claims = dict[str, Any]
+Paragraphs = Iterator[str]
+COLUMNS = {
+    "val_bpb": ".8f",
+    "val_loss": ".8f",
+    "artifact_bytes": ",",
+    "steps": ",",
+    "train_seconds": ".1f",
+    "eval_seconds": ".1f",
+    "resumes": "d",
+}
 
 
-def _from_inside(path: str, folder: Path) -> str:
-    """A path in this checkout, as seen from the record. Any other means nothing to a reader."""
-    inside = Path.cwd() in Path(path).absolute().parents and Path.cwd() in folder.absolute().parents
-    return os.path.relpath(path, folder) if inside else f"/path/to/{Path(path).name}"
-
-
-def _command(log: RunLog, script: Script, folder: Path) -> str:
-    paths = {name.upper(): _from_inside(log.config[name], folder) for name in ("data_path", "tokenizer_path")}
-    variables = [f"{name}={shlex.quote(value)}" for name, value in (_settings(log, script) | paths).items()]
-    launcher = "python" if log.processes == 1 else f"torchrun --standalone --nproc_per_node={log.processes}"
-    lines = [f"SEED={log.seed}"]
-    for word in [*variables, f"{launcher} train_gpt.py"]:
-        lines[-1:] = [f"{lines[-1]} {word}"] if len(lines[-1]) + len(word) < 100 else [lines[-1], f"  {word}"]
-    return " \\\n".join(lines)
-
-
-def _results(claims: dict[str, Any]) -> str:
-    forms = {"val_bpb": ".8f", "val_loss": ".8f", "artifact_bytes": ",", "steps": ","}
-    forms |= {"train_seconds": ".1f", "eval_seconds": ".1f", "resumes": "d"}
-    rows = [["seed", *forms], ["---"] * (1 + len(forms))]
-    for seed, figures in claims["seed_results"].items():
-        rows.append([seed, *(format(figures[name], form) for name, form in forms.items())])
-    return "\n".join(f"| {' | '.join(row)} |" for row in rows)
-
-
-def readme(claims: dict[str, Any], log: RunLog, script_path: Path, folder: Path) -> str:
-    script, seeds = Script(script_path, packed=False), len(claims["seeds"])
-    label = f"**Non-record**: {'; '.join(claims['non_record_reasons'])}.\n\n" if claims["non_record_reasons"] else ""
+def _opening(claims: Claims) -> Paragraphs:
+    seeds = len(claims["seeds"])
     spread = f"the mean of {seeds} seeds (deviation {claims['val_bpb_std']:.5f})" if seeds > 1 else "from one seed"
-    packed = HEADER.match(script.source.decode(errors="replace"))
-    reading = " It unpacks itself: to read it, print `_s` in place of its last line." if packed else ""
-    return f"""\
-# {claims["name"]}
-
-{label}{claims["blurb"]}
-
-**{claims["val_bpb"]:.5f} bits per byte**, {spread}, in at most {claims["bytes_total"]:,} bytes.
-
-{_results(claims)}
-
-Training time includes calibration. Scores are those of the model read back from its exported file.
-
-- Hardware: {claims["hardware"]}, with torch {claims["pytorch_version"]} and `{log.config["attention"]}` attention.
-- Data: `{log.data["name"]}` with `{log.data["tokenizer"]}`; {claims["val_tokens"]:,} validation targets, \
-{claims["val_bytes"]:,} bytes.
-- Code: `train_gpt.py` is the file that ran, {claims["bytes_code"]:,} bytes.{reading}
-
-## To run it again
-
-From this folder, for each seed:
-
-```
-pip install -r requirements.txt
-{_command(log, script, folder)}
-```
-"""
+    yield f"# {text(claims['name'])}"
+    yield f"By {text(claims['author'])} ({text(claims['github_id'])} on GitHub), {claims['date']}."
+    if claims["non_record_reasons"]:
+        yield f"**Non-record**: {text('; '.join(claims['non_record_reasons']))}."
+    yield text(claims["blurb"])
+    yield f"**{claims['val_bpb']:.5f} bits per byte**, {spread}, in at most {claims['bytes_total']:,} bytes."
 
 
-def requirements(log: RunLog) -> str:
-    lines = [f"torch=={log.environment['torch'].partition('+')[0]}", "numpy"]
-    lines += [] if log.data["tokenizer"].endswith(".vocab") else ["sentencepiece"]
-    lines += ["constriction", "numba"] if log.config["export"] == "trellis" else []
-    if package := FLASH_ATTENTION.get(log.config["attention"]):
-        lines.append(f"# Also {package}, in the build for this torch and its CUDA {log.environment['cuda']}.")
-    return "\n".join(lines) + "\n"
+def _results(claims: Claims, log: RunLog) -> Paragraphs:
+    results = claims["seed_results"].items()
+    rows = ([seed, *(format(figures[name], form) for name, form in COLUMNS.items())] for seed, figures in results)
+    yield table(["seed", *COLUMNS], rows)
+    machine = f"{text(claims['hardware'])}, with torch {text(claims['pytorch_version'])}"
+    yield f"The runs were on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
+
+
+def _significance(test: dict[str, Any]) -> str:
+    if test["p"] is None:
+        return "There is no p-value, which needs two or more seeds that differ on each side."
+    name = "Welch's t-test" if test["seeds"] else "t-test that takes the baseline as exact"
+    bar = f"The challenge asks for a gain above {rules.BAR_NATS} nats at p < {rules.BAR_P}"
+    return f"A one-sided {name} gives p = {test['p']:.2g} for any gain. {bar}; for that, p = {test['p_bar']:.2g}."
+
+
+def _baseline(test: dict[str, Any] | None) -> Paragraphs:
+    yield "## Baseline"
+    if test is None:
+        yield "None was given, and the leaderboard's scores are on another text, so no gain is claimed."
+        return
+    spread = f" over {test['seeds']} seed(s)" if test["seeds"] else ""
+    spread += f" (deviation {test['val_bpb_std']:.5f})" if test["val_bpb_std"] else ""
+    gain = f"The gain is {test['gain_bpb']:+.5f} bits per byte, or {test['gain_nats']:+.5f} nats a token."
+    yield f"Baseline: {text(test['name'])}, at {test['val_bpb']:.5f}{spread}. {gain}"
+    yield f"{_significance(test)} Verdict: **{test['verdict']}**."
+    if changes := test["changes"].items():
+        yield "Changed from the baseline:"
+        yield bullets(
+            f"{code(name)}: {code(as_variable(old))} to {code(as_variable(new))}" for name, (old, new) in changes
+        )
+
+
+def _attempt(seed: int | None, number: int, attempt: dict[str, Any], final: dict[str, Any]) -> list[str]:
+    changed = {name: value for name, value in attempt["settings"].items() if final.get(name.lower()) != value}
+    settings = " ".join(f"{name.upper()}={as_variable(value)}" for name, value in changed.items())
+    score = "did not finish" if attempt["val_bpb"] is None else f"{attempt['val_bpb']:.8f}"
+    return [str(seed), str(number), text(settings) or "none", score]
+
+
+def _attempts(logs: Sequence[RunLog]) -> Paragraphs:
+    if all(log.attempts == 1 for log in logs):
+        yield "Each seed's evaluation was attempted once."
+        return
+    counts = ", ".join(f"{log.attempts} for seed {log.seed}" for log in logs)
+    yield (
+        f"**The evaluation was repeated** on the same exported models. Attempts: {counts}. The logs keep them all. "
+        "The last that finished counts, and the command below trains and then makes only that one."
+    )
+    attempts = [(log, *each) for log in logs for each in enumerate(log.result.get("evaluations", ()), 1)]
+    rows = [_attempt(log.seed, number, attempt, log.config) for log, number, attempt in attempts]
+    yield table(["seed", "attempt", "settings unlike the final ones", "val_bpb"], rows)
+
+
+def _method(logs: Sequence[RunLog]) -> Paragraphs:
+    log = logs[0]
+    yield "## Method"
+    yield f"The settings start from the {code(log.config['recipe'])} recipe, and give {log.result['model_params']:,} parameters."
+    yield bullets(method.describe(log.config))
+    yield from _attempts(logs)
+
+
+def _bytes(claims: Claims, log: RunLog, place: Location) -> Paragraphs:
+    tokens, size = claims["val_tokens"], claims["val_bytes"]
+    official = f" The challenge's text has {rules.VAL_BYTES:,}, a difference of {size / rules.VAL_BYTES - 1:+.4%}."
+    yield "## Bytes"
+    yield (
+        f"The data is {code(log.data['name'])} under the tokenizer {code(log.data['tokenizer'])}. Its validation text "
+        f"has {tokens:,} targets and {size:,} bytes.{official if rules.same_text(size) else ''} The score is "
+        f"{claims['val_loss']:.8f} nats x {tokens:,} / ln 2 / {size:,} = {claims['val_bpb']:.5f}."
+    )
+    if datasets.fuses_tokens(log):
+        yield datasets.fusing_proof(log, place)
+
+
+def _code(claims: Claims, script: Script, has_source: bool) -> Paragraphs:
+    yield "## Code"
+    counted = f"`train_gpt.py` is the file that ran, and its {claims['bytes_code']:,} bytes are all counted."
+    if not is_packed(script.source):
+        yield counted
+        return
+    yield f"{counted} It unpacks itself: put `print(_s)` in place of its last line to see the minified program."
+    if has_source:
+        yield (
+            "`train_gpt.source.py` is the same program before packing, with its names and comments. It is there to be "
+            "read: nothing runs or imports it, so it is not counted. `golf verify` checks that the two match."
+        )
+
+
+def _running(log: RunLog, script: Script, place: Location) -> Paragraphs:
+    yield "## To run it again"
+    yield f"All commands start in this folder.\n\n{block('pip install -r requirements.txt')}"
+    yield datasets.getting_the_data(log, place)
+    yield f"Then, for each seed:\n\n{block(rerun.command(log, script, place))}"
+
+
+def _warnings(warnings: list[str]) -> Paragraphs:
+    if warnings:
+        yield "## Warnings"
+        yield bullets(map(text, warnings))
+
+
+def readme(claims: Claims, logs: Sequence[RunLog], script: Script, has_source: bool, folder: Path) -> str:
+    log, place = logs[0], datasets.location(logs[0], folder)
+    sections = (
+        _opening(claims),
+        _results(claims, log),
+        _warnings(claims["warnings"]),
+        _baseline(claims["baseline"]),
+        _method(logs),
+        _bytes(claims, log, place),
+        _code(claims, script, has_source),
+        _running(log, script, place),
+    )
+    return "\n\n".join(paragraph for section in sections for paragraph in section) + "\n"

@@ -1,89 +1,56 @@
 """Write a record folder from finished runs, every figure taken from their logs, and verify it.
 
 The runs must be different seeds of one script and one setting, each inside its limits. Runs on other hardware
-than 8 x H100, or on another validation text, are filed as a non-record.
+than 8 x H100, or on another validation text, are filed as a non-record. The README tests them against the
+leaderboard's top entry, unless --baseline or --published names another.
 
-  golf record logs/record --name "Wider MLP" --author "Your Name" --github-id yourname
+  golf record logs/record --into ../parameter-golf --name "Wider MLP" --author "Your Name" --github-id yourname
 """
 
 import argparse
 import datetime
-import hashlib
 import json
 import re
+import shlex
 import shutil
 import statistics
+import sys
 import tempfile
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from golf.console import FAULT, Finding, add_json_flag, print_json
 from golf.errors import UserError
+from golf.paths import user_path
 from golf.runs import rules
-from golf.runs.logs import RunLog, describe_hardware, differing_settings, find_logs, repeated_seeds
-from golf.submit.pages import readme, requirements
+from golf.runs.compare import add_published_options
+from golf.runs.logs import find_logs
+from golf.runs.run import RunLog
+from golf.script.frozen import Script
+from golf.script.source import is_packed
+from golf.submit import admission, datasets
+from golf.submit.baseline import comparison
+from golf.submit.pages import readme
+from golf.submit.rerun import requirements
 from golf.submit.verify import as_rows, report, verify
 
 FORMAT_VERSION = 1
 
 
-def _check_run(log: RunLog) -> None:
-    if not log.environment:
-        raise UserError(f"{log.path} was not written by this project's train_gpt.py. Name its runs: OUT_DIR/RUN_ID.")
-    if not log.finished:
-        raise UserError(f"{log.path} has no final score. Finish it with RESUME=1, or leave it out.")
-    if len({launch["code_sha256"] for launch in log.launches}) > 1:
-        raise UserError(f"{log.path} was resumed with an edited script, so no one file gives its score. Run it again.")
-    if log.config.get("start_from"):
-        raise UserError(f"{log.path} began with START_FROM, so it does not show the training. Name the run that does.")
-
-
-def _check_one_experiment(logs: Sequence[RunLog]) -> None:
-    for other in logs[1:]:
-        pair = [logs[0], other]
-        values = [
-            f"{name} ({pair[0].settings.get(name)} and {other.settings.get(name)})" for name in differing_settings(pair)
-        ]
-        if pair[0].hardware != other.hardware and not values:
-            values = [f"hardware ({pair[0].hardware} and {other.hardware})"]
-        if values:
-            raise UserError(f"{pair[0].path} and {other.path} differ in {', '.join(values)}. Name one setting's runs.")
-    if repeated := repeated_seeds(logs):
-        twins = " and ".join(str(log.path) for log in logs if log.seed == repeated[0])
-        raise UserError(f"seed {repeated[0]} is repeated, in {twins}. Name one run for each seed.")
-
-
-def _check_limits(log: RunLog, any_time: bool) -> None:
-    """The run's own limits, which may be tighter than the challenge's. `verify` then applies the challenge's."""
-    for limit, held in log.result["verdict"].items():
-        if not held and (limit == "size" or not any_time):
-            fix = "Run it again" if limit == "size" else "Run it again, or file it with --non-record"
-            raise UserError(f"{log.path} broke its {limit} limit. {fix}.")
-
-
-def non_record_reasons(logs: Sequence[RunLog]) -> Iterator[str]:
-    log, machines = logs[0], {(start["processes"], start["device"]) for log in logs for start in log.launches}
-    for count, device in sorted(machines):
-        if count != rules.GPUS or rules.GPU_NAME not in device:
-            yield f"it ran on {describe_hardware(device, count)}, not {rules.GPUS} x {rules.GPU_NAME}"
-    if not rules.same_text(log.data["val_bytes"]):
-        yield f"it was scored on {log.data['val_bytes']:,} bytes of text, not the challenge's {rules.VAL_BYTES:,}"
-
-
-def _script_that_ran(logs: Sequence[RunLog]) -> Path:
-    """Never the working copy by name alone: it has probably been edited since."""
-    places = [log.folder / "train_gpt.py" for log in logs] + [logs[0].path.with_name("train_gpt.py")]
-    for path in places:
-        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == logs[0].environment["code_sha256"]:
-            return path
-    raise UserError(f"{places[0]} is missing or is not the file that ran. Copy the run's folder along with its log.")
-
-
 def _seed_result(log: RunLog) -> dict[str, Any]:
     scores = {"val_loss": log.val_loss, "val_bpb": log.val_bpb, "artifact_bytes": log.bytes_total}
     counted = ("steps", "step_avg_ms", "train_seconds", "eval_seconds", "resumes")
-    return scores | {name: round(log.result[name], 3) for name in counted}
+    return scores | {name: round(log.result[name], 3) for name in counted} | {"evaluation_attempts": log.attempts}
+
+
+def _warnings(logs: Sequence[RunLog]) -> list[str]:
+    """What several seeds say alike is said once."""
+    seeds: dict[str, list[str]] = {}
+    for log in logs:
+        for warning in dict.fromkeys(admission.warnings_of(log)):
+            seeds.setdefault(warning, []).append(str(log.seed))
+    return [f"Seed{'s' * (len(of) > 1)} {', '.join(of)}: {warning}" for warning, of in seeds.items()]
 
 
 def submission(logs: Sequence[RunLog], args: argparse.Namespace, reasons: list[str]) -> dict[str, Any]:
@@ -109,17 +76,21 @@ def submission(logs: Sequence[RunLog], args: argparse.Namespace, reasons: list[s
         "seed_results": seeds,
         "hardware": first.hardware,
         "pytorch_version": first.environment["torch"],
+        "baseline": comparison(logs, args),
+        "warnings": _warnings(logs),
     }
 
 
 def _fill(draft: Path, folder: Path, logs: Sequence[RunLog], claims: dict[str, Any]) -> None:
-    script = _script_that_ran(logs)
+    script = admission.script_that_ran(logs)
     shutil.copyfile(script, draft / "train_gpt.py")
+    if source := admission.source_that_ran(logs, script):
+        shutil.copyfile(source, draft / "train_gpt.source.py")
     for log in logs:
         shutil.copyfile(log.path, draft / f"train_seed{log.seed}.log")
     pages = {
         "submission.json": json.dumps(claims, indent=2, ensure_ascii=False) + "\n",
-        "README.md": readme(claims, logs[0], script, folder),
+        "README.md": readme(claims, logs, Script(script, packed=False), bool(source), folder),
         "requirements.txt": requirements(logs[0]),
     }
     for name, text in pages.items():
@@ -146,7 +117,10 @@ def _folder(args: argparse.Namespace, track: str) -> Path:
     slug = re.sub(r"[^\w.+-]+", "_", args.name).strip("_.")[:100]
     if not (slug and args.author.strip() and args.github_id.strip()):
         raise UserError("--name, --author and --github-id each need a letter or a digit.")
-    folder = args.out / track / f"{args.date.isoformat()}_{slug}"
+    if args.into and not args.into.is_dir():
+        raise UserError(f"--into {args.into} is not a folder. Name your checkout of the challenge's repository.")
+    parent = args.into / "records" / f"track_{track}" if args.into else args.out / track
+    folder = parent / f"{args.date.isoformat()}_{slug}"
     if folder.exists():
         raise UserError(f"{folder} exists. Give another --name, or delete it first.")
     return folder
@@ -160,7 +134,7 @@ def _date(text: str) -> datetime.date:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("runs", nargs="+", type=Path, metavar="RUN", help="OUT_DIR/RUN_ID, or a folder of runs")
+    parser.add_argument("runs", nargs="+", type=user_path, metavar="RUN", help="OUT_DIR/RUN_ID, or a folder of runs")
     parser.add_argument("--name", required=True, metavar="TEXT", help="the entry's title; it also names the folder")
     parser.add_argument("--author", required=True, metavar="TEXT", help="your name")
     parser.add_argument("--github-id", required=True, metavar="TEXT", help="your GitHub user name")
@@ -168,26 +142,46 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--date", type=_date, default=datetime.date.today(), metavar="YYYY-MM-DD", help="default: today"
     )
-    parser.add_argument("--out", type=Path, default=Path("records"), metavar="FOLDER", help="default: %(default)s")
+    add = parser.add_mutually_exclusive_group().add_argument
+    add("--into", type=user_path, metavar="CHECKOUT", help="your fork of the challenge; writes under records/track_*")
+    add("--out", type=user_path, default="records", metavar="FOLDER", help="a folder of records; default: %(default)s")
+    against = parser.add_mutually_exclusive_group()
+    against.add_argument("--baseline", nargs="+", type=user_path, metavar="RUN", help="the runs, or entry, to beat")
+    add_published_options(parser, against)
     parser.add_argument("--non-record", action="store_true", help="file it as a non-record, which has no time limits")
     add_json_flag(parser)
 
 
+def _missing_source(folder: Path) -> list[str]:
+    if not is_packed((folder / "train_gpt.py").read_bytes()) or (folder / "train_gpt.source.py").exists():
+        return []
+    return ["the runs kept no readable source that matches their packed script, so the record has none."]
+
+
+def _print_data_hint(log: RunLog, folder: Path) -> None:
+    """The README's paths are for its readers. The author has the data already."""
+    if not all((folder / path).exists() for path in datasets.location(log, folder)):
+        paths = {name.upper(): Path(log.config[name]).absolute() for name in datasets.Location._fields}
+        variables = " ".join(f"{name}={shlex.quote(str(path))}" for name, path in paths.items())
+        print(f"To run the README's command on the data that you have, give it {variables}")
+
+
 def run(args: argparse.Namespace) -> int:
-    logs = sorted(find_logs(args.runs), key=lambda log: log.seed or 0)
-    for log in logs:
-        _check_run(log)
-        _check_limits(log, any_time=args.non_record)
-    _check_one_experiment(logs)
-    reasons = list(non_record_reasons(logs)) or (["its author filed it as one"] if args.non_record else [])
+    logs = admission.admitted(find_logs(args.runs), any_time=args.non_record)
+    reasons = list(admission.non_record_reasons(logs)) or (["its author filed it as one"] if args.non_record else [])
     claims = submission(logs, args, reasons)
     folder = _folder(args, claims["track"])
     findings = _write(folder, logs, claims)
+    for warning in claims["warnings"] + _missing_source(folder):
+        print(f"warning: {warning}", file=sys.stderr)
     if args.json:
         print_json({"folder": str(folder), "submission": claims, "findings": as_rows(findings)})
         return 0
     report(findings, as_json=False)
+    if test := claims["baseline"]:
+        print(f"Against {test['name']} ({test['val_bpb']:.5f}): {test['verdict']}.")
     if reasons:
         print(f"Filed as a non-record: {'; '.join(reasons)}.")
+    _print_data_hint(logs[0], folder)
     print(folder)
     return 0

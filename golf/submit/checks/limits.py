@@ -1,0 +1,101 @@
+"""The challenge's limits on size, time and hardware, and its count of bytes."""
+
+import math
+import statistics
+from dataclasses import replace
+
+from golf.console import FAULT, OK, WARNING
+from golf.runs import claims, rules
+from golf.runs.entry import Entry
+from golf.runs.run import RunLog, describe_hardware
+from golf.submit.checks.outcomes import Outcomes, unstated
+
+# The stock loop tests the clock after a step, and reviewers let that step pass. They did not let 1.2 s pass.
+OVERRUN_SECONDS = 0.5
+
+
+def _over(size: float) -> str:
+    return f"{size:,.0f} bytes, {size - rules.ARTIFACT_BYTES:,.0f} over the limit"
+
+
+def check_size(entry: Entry) -> Outcomes:
+    worst, claimed = entry.worst("bytes_total"), claims.size(entry.claims)
+    if worst and worst[0] > rules.ARTIFACT_BYTES:
+        yield FAULT, f"{worst[1].label} takes {_over(worst[0])}"
+    elif claimed and claimed[1] > rules.ARTIFACT_BYTES:
+        yield FAULT, f"by its own {claimed[0]} it takes {_over(claimed[1])}"
+    elif worst:
+        yield OK, f"at most {worst[0]:,} of {rules.ARTIFACT_BYTES:,} bytes"
+    if worst and (source := worst[1].bytes_source or 0) > (counted := worst[1].bytes_code or source):
+        uncounted = f"the total counts {counted:,} bytes of code for a script of {source:,}"
+        yield WARNING, f"{uncounted}: {worst[0]:,} would be {worst[0] - counted + source:,}"
+    yield from unstated(entry, "bytes_total", "the artifact's size")
+
+
+def _against_clock(entry: Entry, figure: str, limit: int, grace: float) -> Outcomes:
+    if worst := entry.worst(figure):
+        seconds, log = worst
+        if seconds <= limit:
+            yield OK, f"at most {seconds:.1f} of {limit} s"
+        else:
+            status = WARNING if entry.non_record or seconds <= limit + grace else FAULT
+            yield status, f"{log.label} takes {seconds:.3f} s, {seconds - limit:.3f} over the limit of {limit}"
+
+
+def check_training_time(entry: Entry) -> Outcomes:
+    yield from _against_clock(entry, "train_seconds", rules.TRAIN_SECONDS, OVERRUN_SECONDS)
+    spent = [(log.train_seconds, log.calibration_seconds) for log in entry.logs]
+    loop, calibration = max(((a, b) for a, b in spent if a and b), key=sum, default=(0, 0))
+    if loop + calibration > rules.TRAIN_SECONDS:
+        yield WARNING, f"{loop:.1f} s of training and then {calibration:.1f} s of calibration pass the limit together"
+    yield from unstated(entry, "train_seconds", "the training time")
+    yield from unstated(entry, "calibration_seconds", "the time of any calibration on training data")
+
+
+def check_evaluation_time(entry: Entry) -> Outcomes:
+    yield from _against_clock(entry, "eval_seconds", rules.EVAL_SECONDS, 0)
+    yield from unstated(entry, "eval_seconds", "the evaluation time")
+
+
+def _machines(log: RunLog) -> list[tuple[str | None, int | None]]:
+    """A run of ours may have been resumed, or evaluated again, on another machine."""
+    return [(start.get("device"), start.get("processes")) for start in log.launches] or [(log.device, log.processes)]
+
+
+def check_hardware(entry: Entry) -> Outcomes:
+    status, allowed = WARNING if entry.non_record else FAULT, f"records run on {rules.GPUS} x {rules.GPU_NAME}"
+    machines = [machine for log in entry.logs for machine in _machines(log)]
+    named = [describe_hardware(device, count) for device, count in machines if device]
+    if (most := max(count or 0 for _, count in machines)) > rules.GPUS:
+        yield status, f"ran on {most} processes; {allowed}"
+    elif other := [name for name in named if rules.GPU_NAME not in name]:
+        yield status, f"ran on {other[0]}; {allowed}"
+    elif named:
+        yield OK, named[0]
+    yield from unstated(entry, "device", "the GPU's name")
+
+
+def _miscount(log: RunLog, true: float) -> float:
+    """How far the implied bytes are from the true ones, beyond what the rounding of a short score explains."""
+    rounding = 10.0**-log.score.decimals / log.score.bpb if log.score and log.score.decimals < 4 else 0
+    return abs((log.implied_bytes or math.inf) / true - 1) - rounding
+
+
+def check_bytes(entry: Entry) -> Outcomes:
+    """A non-record may declare another text. A record's score must imply the official one."""
+    declared = claims.number(entry.claims.get("val_bytes")) if entry.non_record else None
+    true = declared if declared and not rules.same_text(declared) else rules.VAL_BYTES
+    if true != rules.VAL_BYTES:
+        yield WARNING, f"scored on {true:,.0f} bytes of other text, so not comparable with the leaderboard"
+    tokens = round(claims.number(entry.claims.get("val_tokens")) or 0) or None
+    entry = replace(entry, logs=[replace(log, val_tokens=log.val_tokens or tokens) for log in entry.logs])
+    if counted := [log for log in entry.logs if log.implied_bytes]:
+        worst = max(counted, key=lambda log: _miscount(log, true))
+        implied, bpb = worst.implied_bytes or 0, statistics.mean(entry.scores)
+        text = f"loss and score imply {implied:,.0f} bytes, {implied / true - 1:+.2%} from {true:,.0f}"
+        if _miscount(worst, true) <= rules.VAL_BYTES_TOLERANCE:
+            yield OK, text
+        else:
+            corrected = f"its {bpb:.4f} is {bpb * implied / true:.4f}"
+            yield FAULT, f"{text}: either this is another text, or bytes are miscounted and {corrected}"
+    yield from unstated(entry, "implied_bytes", "the number of validation tokens, or a loss,")

@@ -58,7 +58,7 @@ def _figures(claims: dict[str, Any]) -> Iterator[tuple[str, float]]:
 
 
 def scores(claims: dict[str, Any]) -> dict[str, float]:
-    """The figures that may be the headline, likeliest first. `val_bpb` is the challenge's name for it, and settles it."""
+    """The figures that may be the headline, likeliest first. The challenge's name for it, `val_bpb`, settles it."""
     if (headline := number(claims.get("val_bpb"))) is not None:
         return {"val_bpb": headline}
     named = {key: value for key, value in _figures(claims) if words_of(key) & {"bpb", "score"}}

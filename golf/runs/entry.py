@@ -114,13 +114,17 @@ def _groups(runs: Runs, key: Callable[[RunLog], Hashable]) -> list[Runs]:
     return list(groups.values())
 
 
+def _is_one_experiment(runs: Sequence[RunLog]) -> bool:
+    return not (repeated_seeds(runs) or conflicting_settings(runs))
+
+
 def _selections(runs: Runs, seeds: Sequence[int]) -> Iterator[Runs]:
     """The sets of runs that an author may have averaged, likeliest first."""
     listed = [run for run in runs if run.seed in seeds]
     families = _groups(runs, lambda run: repr(run.settings)) + _groups(runs, lambda run: run.path.parent)
     families += _groups(runs, lambda run: "".join(filter(str.isalpha, run.path.name)))
     families = [family for family in (listed, runs, *families) if len(family) > 1]
-    yield from sorted(families, key=lambda family: bool(repeated_seeds(family) or conflicting_settings(family)))
+    yield from sorted(families, key=lambda family: (not _is_one_experiment(family), -len(family)))
     yield from _combinations(runs, range(len(runs) - 1, rules.SEEDS - 1, -1))
     yield from ([run] for run in runs)
     yield from _combinations(runs, [2])
@@ -128,9 +132,7 @@ def _selections(runs: Runs, seeds: Sequence[int]) -> Iterator[Runs]:
 
 def _combinations(runs: Runs, sizes: Sequence[int]) -> Iterator[Runs]:
     for size in sizes if len(runs) <= MOST_RUNS_TO_COMBINE else ():
-        for chosen in combinations(runs, size):
-            if not (repeated_seeds(chosen) or conflicting_settings(chosen)):
-                yield list(chosen)
+        yield from map(list, filter(_is_one_experiment, combinations(runs, size)))
 
 
 def _as_listed(runs: Runs, scores: dict[int, float]) -> Runs:
@@ -145,9 +147,10 @@ def _as_listed(runs: Runs, scores: dict[int, float]) -> Runs:
 
 
 def _candidates(runs: Runs, claims: dict[str, Any]) -> Iterator[Runs]:
-    if listed := _as_listed(runs, claimed.seed_scores(claims)):
+    seeds, listed = list(claimed.seeds(claims)), _as_listed(runs, claimed.seed_scores(claims))
+    if listed and len(listed) == len(seeds):
         yield listed
-    for selection in _selections(runs, list(claimed.seeds(claims))):
+    for selection in _selections(runs, seeds):
         yield from _readings(selection)
 
 

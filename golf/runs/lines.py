@@ -20,10 +20,8 @@ BYTES_PER = {"": 1, "b": 1, "bytes": 1, "kb": 10**3, "kib": 2**10, "mb": 10**6, 
 COLOUR = re.compile(r"\x1b\[[0-9;]*[A-Za-z]")
 CLOCK = r"(?:\d{4}[-/]\d\d[-/]\d\d[ T_])?\d\d:\d\d:\d\d(?:[.,]\d+)?(?:Z|[-+]\d\d:?\d\d)?|\d{10}\.\d+"
 # What `ts`, the logging module, torchrun and Slurm put before each line.
-PREFIX = re.compile(
-    rf"^(?:(?:{CLOCK}|\[(?:{CLOCK}| *\d+\.\d+s?|(?:rank|default) ?\d+|INFO)\]|INFO(?::\w+:)?|\d+:(?= ))(?::| [-|])? ?)+",
-    re.MULTILINE,
-)
+BRACKETED = rf"\[(?:{CLOCK}| *\d+\.\d+s?|(?:rank|default) ?\d+|INFO)\]"
+PREFIX = re.compile(rf"^(?:(?:{CLOCK}|{BRACKETED}|INFO(?::\w+:)?|\d+:(?= ))(?::| [-|])? ?)+", re.MULTILINE)
 RULE = re.compile(r"^={100}$", re.MULTILINE)
 STATEMENT = re.compile(r"^(?:import \w|from [\w.]+ import |def \w+\(|class \w+[(:]|if __name__).*", re.MULTILINE)
 SOURCE_STARTS = re.compile(rf"^(?:\"\"\"|'''|{STATEMENT.pattern})", re.MULTILINE)
@@ -58,7 +56,7 @@ class Figure(NamedTuple):
         return ["", *re.findall(r"\w+", self.lead.lower())][-1]
 
     @property
-    def count(self) -> int | None:
+    def whole(self) -> int | None:
         digits = re.sub("[,_]", "", self.written)
         return int(digits) if digits.isdecimal() and len(digits) < 19 else None
 
@@ -73,7 +71,7 @@ class Figure(NamedTuple):
     def bytes(self) -> int | None:
         scale = BYTES_PER.get(self.unit or ("mb" if "mb" in self.words else ""))
         if scale == 1:
-            return self.count
+            return self.whole
         return round(self.value * scale) if scale and 0 < self.value < 1e9 else None
 
 

@@ -22,13 +22,13 @@ def seed_in(line: Line) -> int | None:
 
 def _counts_validation(figure: Figure) -> bool:
     about_tokens = "tokens" in figure.name and not re.search("batch|chunk|train|per|max|limit", figure.name)
-    return about_tokens and bool(figure.words & {"val", "validation"}) and bool(figure.count) and not figure.unit
+    return about_tokens and bool(figure.words & {"val", "validation"}) and bool(figure.whole) and not figure.unit
 
 
 def val_tokens(lines: Sequence[Line]) -> int | None:
     """The first count, which is of the whole set. Later ones may be of one rank's part."""
     figures = (figure for line in lines if "tokens" in line.text.lower() for figure in line.figures)
-    return next((figure.count for figure in figures if _counts_validation(figure)), None)
+    return next((figure.whole for figure in figures if _counts_validation(figure)), None)
 
 
 def _opens_a_run(line: Line) -> bool:
@@ -145,7 +145,7 @@ def calibration_seconds(lines: Sequence[Line]) -> float | None:
 
 def last_count(lines: Sequence[Line], *names: str) -> int | None:
     figures = (line.named(*names) for line in reversed(lines) if any(name in line.text for name in names))
-    return next((figure.count for figure in figures if figure and figure.count), None)
+    return next((figure.whole for figure in figures if figure and figure.whole), None)
 
 
 def device(lines: Sequence[Line]) -> str | None:

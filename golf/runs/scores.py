@@ -21,7 +21,7 @@ MODEL, ARTIFACT, TOTAL, SUBMISSION = range(4)  # How sure it is that a size coun
 
 @dataclass(frozen=True)
 class Score:
-    """One evaluation. Scripts print it on several lines, rounded with its time and then exact, so it has many labels."""
+    """One evaluation. Scripts print it rounded with its time, and again exact, so it may have several labels."""
 
     labels: tuple[str, ...]
     bpb: float
@@ -62,7 +62,7 @@ def _bpb_figures(line: Line) -> list[Figure]:
     if _is_progress(line):
         return []
     figures = [figure for figure in line.figures if BPB.search(figure.lead) and figure.written[0] not in "+-"]
-    figures = [figure for figure in figures if figure.count is None and not figure.unit]
+    figures = [figure for figure in figures if figure.whole is None and not figure.unit]
     figures = [figure for figure in figures if not (figure.words & NOT_A_SCORE or figure.name == "train_bpb")]
     label = line.figures[0].words if figures else frozenset()
     return figures if "final" in label or not label & NOT_A_SCORE else []
@@ -156,7 +156,7 @@ def _size_kind(figure: Figure) -> int | None:
 def _sizes_in(line: Line, number: int) -> list[Size]:
     """The surest size in the line, in bytes rather than megabytes if it has both."""
     sized = [(kind, figure) for figure in line.figures if (kind := _size_kind(figure)) is not None and figure.bytes]
-    sized.sort(key=lambda pair: (-pair[0], pair[1].count is None))
+    sized.sort(key=lambda pair: (-pair[0], pair[1].whole is None))
     return [Size(kind, _label(figure.lead), figure.bytes or 0, number) for kind, figure in sized[:1]]
 
 
@@ -164,11 +164,11 @@ def _code_sizes(lines: Sequence[Line]) -> tuple[int | None, int | None]:
     code = source = None
     for figure in (figure for line in lines if "code" in line.text.lower() for figure in line.figures):
         is_size = figure.unit in ("bytes", "b") or figure.words & {"size", "bytes"} or figure.lead.endswith(" code:")
-        if "code" in figure.words and is_size and figure.count and _size_kind(figure) is None:
+        if "code" in figure.words and is_size and figure.whole and _size_kind(figure) is None:
             if figure.words & {"uncompressed", "raw", "source"}:
-                source = figure.count
+                source = figure.whole
             else:
-                code = figure.count
+                code = figure.whole
     return (code, source) if code else (source, None)
 
 

@@ -102,11 +102,14 @@ class Shape:
         return type(node).__name__, [self.of(value, scopes, enclosing) for value in fields.values()]
 
 
+def _shape(text: str) -> object:
+    rewritten = python_minifier.minify(text, rename_locals=False, hoist_literals=False, remove_annotations=False)
+    return Shape().of(ast.parse(rewritten), [], [])
+
+
 def same_program(first: str, second: str) -> bool:
     """Whether two minified texts differ only in private names, or in what this minifier would still rewrite."""
-    options = {"rename_locals": False, "hoist_literals": False, "remove_annotations": False}
-    shapes = [Shape().of(ast.parse(python_minifier.minify(text, **options)), [], []) for text in (first, second)]
-    return shapes[0] == shapes[1]
+    return _shape(first) == _shape(second)
 
 
 @functools.lru_cache(maxsize=1)  # `golf record` asks, and then verifies its draft.

@@ -1,4 +1,4 @@
-"""How a reader of the record gets its data, and checks its count of bytes. None of it may need this package."""
+"""How a reader of the record gets its data, and checks its count of bytes. Where it can be done, without golf."""
 
 import os
 import shlex
@@ -14,6 +14,7 @@ from golf.submit.markdown import block, code
 
 DATA = "../../../data"  # From records/TRACK/ENTRY, here and in the challenge's repository.
 SCYLLA = "fineweb10B_scylla"
+TOOL = "with the `golf` command of the golf-trainer package"
 DOWNLOAD = """\
 python - <<'END'
 import os
@@ -93,26 +94,23 @@ def _build(recipe: Json, place: Location) -> str:
     return shlex.join(words)
 
 
+def _own_data(log: RunLog, place: Location) -> str:
+    if not (recipe := _manifest(log).get("recipe")):
+        return "`DATA_PATH` and `TOKENIZER_PATH` below must point to a copy of it."
+    is_sample = log.data["name"] == "python_docs"
+    text = "the text that `./run.sh` collects from Python's standard library" if is_sample else "the author's own"
+    made = f"It was made {TOOL}, where `TEXT` is {text}:"
+    return f"The last command points to the author's copy. {made}\n\n{block(_build(recipe, place))}"
+
+
 def getting_the_data(log: RunLog, place: Location) -> str:
     name, shards = code(log.data["name"]), log.data["train_shards"]
     if is_hosted(log):
-        repo = code(VARIANTS[HOSTED[log.data["name"]]].repo)
-        return f"This downloads {name}, with {shards} training shards, from {repo} on Hugging Face:\n\n{block(_download(log))}"
-    tool = "with the `golf` command of the golf-trainer package"
+        return f"This downloads {name} from Hugging Face, with {shards} training shards:\n\n{block(_download(log))}"
     if _is_public(log):
         command = f"golf data fetch scylla --train-shards {shards} --data-dir {DATA}"
-        return f"{name} is built from the challenge's raw text, {tool}:\n\n{block(command)}"
-    if not (recipe := _manifest(log).get("recipe")):
-        return f"{name} is not a hosted data set. Set `DATA_PATH` and `TOKENIZER_PATH` below to your copy of it."
-    text = (
-        "the text of Python's standard library that `./run.sh` collects"
-        if log.data["name"] == "python_docs"
-        else "the author's"
-    )
-    return (
-        f"{name} is not a hosted data set, so the command below points to the author's copy. "
-        f"It was built {tool}, where `TEXT` is {text}:\n\n{block(_build(recipe, place))}"
-    )
+        return f"{name} is built from the challenge's raw text, {TOOL}:\n\n{block(command)}"
+    return f"{name} is not one of the challenge's data sets. {_own_data(log, place)}"
 
 
 def fusing_proof(log: RunLog, place: Location) -> str:

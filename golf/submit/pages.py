@@ -41,7 +41,7 @@ def _results(claims: Claims, log: RunLog) -> Paragraphs:
     rows = ([seed, *(format(figures[name], form) for name, form in COLUMNS.items())] for seed, figures in results)
     yield table(["seed", *COLUMNS], rows)
     machine = f"{text(claims['hardware'])}, with torch {text(claims['pytorch_version'])}"
-    yield f"The runs were on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
+    yield f"It ran on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
 
 
 def _significance(test: dict[str, Any]) -> str:
@@ -93,7 +93,7 @@ def _attempts(logs: Sequence[RunLog]) -> Paragraphs:
 def _method(logs: Sequence[RunLog]) -> Paragraphs:
     log = logs[0]
     yield "## Method"
-    yield f"The settings start from the {code(log.config['recipe'])} recipe, and give {log.result['model_params']:,} parameters."
+    yield f"The recipe is {code(log.config['recipe'])}, and the model has {log.result['model_params']:,} parameters."
     yield bullets(method.describe(log.config))
     yield from _attempts(logs)
 

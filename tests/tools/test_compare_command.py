@@ -109,3 +109,10 @@ def test_the_top_record_against_its_own_published_gain(reference_data, capfd):
     report = golf_json(capfd, "compare", reference_data / "records" / "pr2135", "--published", 1.06107587)[1]
     test = report["groups"][0]["test"]
     assert (test["gain_bpb"], test["gain_nats"]) == pytest.approx((0.00456819, 0.00999689), abs=1e-7)
+
+
+def test_a_published_score_is_of_the_challenges_text_unless_its_bytes_are_given(tmp_path, capfd):
+    folder = write_entry(tmp_path / "e", BASE, val_bytes=1.2 * OFFICIAL_BYTES)
+    for words, verdict in (([], "not comparable"), (["--published-bytes", round(1.2 * OFFICIAL_BYTES)], "bar met")):
+        test = golf_json(capfd, "compare", folder, "--published", 1.3, *words)[1]["groups"][0]["test"]
+        assert test["verdict"].startswith(verdict)

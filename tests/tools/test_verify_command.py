@@ -1,3 +1,7 @@
+import lzma
+import statistics
+from pathlib import Path
+
 import pytest
 from entries import OFFICIAL_BYTES, golf, golf_json, log_text, refusal, write_entry
 from hypothesis import given, settings
@@ -26,6 +30,7 @@ def test_an_honest_entry_passes_and_says_what_was_not_checked(tmp_path, capfd):
         ({"train_ms": 600_090}, [], ["train_time"]),
         ({"train_ms": 601_153}, ["train_time"], []),
         ({"eval_ms": 600_001}, ["eval_time"], []),
+        ({"claims": {"artifact_bytes": 16_000_001}}, ["size"], []),
         ({"gpus": 16}, ["hardware"], []),
         ({"scores": [1.2, 1.21]}, [], ["seeds"]),
         ({"val_bytes": OFFICIAL_BYTES * 0.9998}, [], []),
@@ -50,14 +55,22 @@ def test_each_limit(tmp_path, capfd, change, faults, warnings):
     [
         ({"val_bpb": "1.2005", "bytes_total": "15,900,000", "val_bpb_std": 0.00046, "seeds": 3}, "ok"),
         ({"seed_results": [{"seed": 2, "val_bpb": 1.2004}], "seeds": {"seed_1": {"steps": 7000}}}, "ok"),
-        ({"val_bpb": 1.2001}, "fault"),  # The best seed, not the mean.
+        ({"val_bpb": 1.2001}, "warning"),  # The best seed, not the mean.
+        ({"val_bpb": 1.2003}, "warning"),  # A slip in the last digit.
+        ({"val_bpb": 1.1995}, "fault"),
         ({"val_bpb": 1.1}, "fault"),
+        ({"val_bpb": 1.19}, "fault"),  # The score at the last step, before the export.
+        ({"val_bpb": 1.3}, "fault"),
+        ({"val_bpb": None, "results": {"mean_bpb": 1.2005}, "baseline_bpb": 1.1}, "ok"),
+        ({"val_bpb": None, "mean_bpb": 1.1, "baseline_bpb": 1.2005}, "fault"),
+        ({"val_bpb": None, "val_loss": 1.2005}, "warning"),
+        ({"mean_val_bpb": 1.19}, "fault"),
         ({"val_bpb": None}, "fault"),
-        ({"val_loss": 1.9}, "fault"),
-        ({"bytes_total": 15_899_999}, "fault"),
-        ({"seeds": [1, 2, 3, 4]}, "fault"),
+        ({"val_loss": 1.9}, "warning"),
+        ({"bytes_total": 15_899_999}, "warning"),
+        ({"seeds": [1, 2, 3, 4]}, "warning"),
         ({"seed_results": {"2": {"val_bpb": 1.2001}}}, "fault"),
-        ({"seed_results": {"2": {"artifact_bytes": 15_899_999}}}, "fault"),
+        ({"seed_results": {"2": {"artifact_bytes": 15_899_999}}}, "warning"),
         ({"val_bpb_std": 0.0001}, "warning"),
         ({"bytes_code": 8}, "warning"),
         ({"author": ""}, "warning"),
@@ -71,7 +84,7 @@ def test_submission_json_against_the_logs(tmp_path, claims, status):
 @pytest.mark.parametrize(
     ("name", "text", "faults", "warnings"),
     [
-        ("train_seed3.log", log_text(2, 1.2010), ["seeds"], []),
+        ("train_seed3.log", log_text(2, 1.2010), [], ["seeds"]),
         ("train_seed3.log", log_text(3, 1.2010, lr=0.05), ["seeds"], []),
         ("train_seed4.log", log_text(4).partition("Code size")[0], [], ["logs"]),
         ("train_seed4.log", "", [], ["logs"]),
@@ -129,6 +142,40 @@ def test_missing_parts(tmp_path, capfd):
     assert "one entry's folder" in refusal(capfd, "verify", tmp_path)
     (folder / "train_seed1.log").unlink()
     assert verdict(capfd, folder) == (["logs"], [])
+
+
+@pytest.mark.parametrize(
+    ("parent", "missing", "faults"),
+    [
+        ("mine", ["README.md"], ["readme"]),
+        ("mine", ["train_gpt.py"], ["script"]),
+        ("mine", ["submission.json"], ["submission"]),
+        ("mine", ["README.md", "train_gpt.py"], []),  # Somebody's logs and figures, copied out to be checked.
+        ("track_10min_16mb", ["README.md", "train_gpt.py"], ["script", "readme"]),
+    ],
+)
+def test_a_required_file_is_missing(tmp_path, capfd, parent, missing, faults):
+    folder = write_entry(tmp_path / parent / "e")
+    for name in missing:
+        (folder / name).unlink()
+    assert verdict(capfd, folder) == (faults, [])
+
+
+def test_files_under_other_names_are_warnings(tmp_path, capfd):
+    folder = write_entry(tmp_path / "e")
+    (folder / "train_gpt.py").rename(folder / "train_ternary.py")
+    (folder / "submission.json").rename(folder / "submission_ternary.json")
+    assert verdict(capfd, folder) == ([], ["submission", "script"])
+
+
+def test_readable_source_may_stand_for_the_packed_size_that_was_counted(tmp_path, capfd):
+    folder, source = write_entry(tmp_path / "e", size=15_999_000), Path(statistics.__file__).read_bytes()
+    (folder / "train_gpt.py").write_bytes(source)
+    for counted, expected in ((len(lzma.compress(source)), ([], ["script"])), (len(source) - 2000, (["script"], []))):
+        for seed, score in enumerate((1.2001, 1.2004, 1.2010), 1):
+            text = log_text(seed, score, size=15_999_000).replace("Code size: 9", f"Code size: {counted}")
+            (folder / f"train_seed{seed}.log").write_text(text)
+        assert verdict(capfd, folder) == expected
 
 
 JSON = st.recursive(

@@ -128,12 +128,18 @@ def _training_clock(line: Line) -> float | None:
     return None
 
 
+def _ending_clock(line: Line) -> float | None:
+    ends = re.match(r" *training (is )?(complete|done|finished|took)", line.text, re.IGNORECASE)
+    return next((figure.seconds for figure in line.figures if figure.seconds), None) if ends else None
+
+
 def train_seconds(lines: Sequence[Line]) -> float | None:
     # Step lines can be rounded to tenths of a minute, so the line that ends training comes first.
     stops = [_training_clock(line) for line in lines if "stopping_early" in line.text]
     stated = [_training_clock(line) for line in lines]
+    ended = [_ending_clock(line) for line in lines]
     stepped = [event.get("train_seconds") for event in curve(training(lines))]
-    known = ([seconds for seconds in clocks if seconds is not None] for clocks in (stops, stated, stepped))
+    known = ([seconds for seconds in clocks if seconds is not None] for clocks in (stops, stated, ended, stepped))
     return next((max(clocks) for clocks in known if clocks), None)
 
 

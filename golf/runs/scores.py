@@ -40,6 +40,7 @@ class Size(NamedTuple):
     kind: int
     label: str
     bytes: int
+    exact: bool  # Rather than in rounded megabytes.
     line: int
 
 
@@ -134,16 +135,18 @@ def read_scores(lines: Sequence[Line], totals: Sequence[Size]) -> list[Score]:
     return _with_earlier_floats(scores)
 
 
-def _size_kind(figure: Figure) -> int | None:
+def _size_kind(figure: Figure, line: Line) -> int | None:
     words = figure.words
-    is_size = figure.unit or words & {"size", "bytes", "mb"}
+    is_size = figure.unit or words & {"size", "bytes", "mb"} or "artifact" in line.text.lower()
+    if figure.unit == "mb" and figure.written == "16":  # The limit, as in `the artifact exceeds 16MB`.
+        return None
     if figure.out_of.replace(",", "") == str(rules.ARTIFACT_BYTES):
         return SUBMISSION
     if not is_size or words & NOT_A_SIZE or (figure.bytes or 0) < (1 if "submission" in words else 10_000):
         return None
     if "submission" in words:
         return SUBMISSION
-    if words & {"over", "under", "scored", "bpb"}:
+    if words & {"over", "under", "exceeds", "budget", "scored", "bpb"}:
         return None
     if "total" in words and (words & {"size", "bytes", "artifact"} or figure.name == "total"):
         return TOTAL
@@ -155,16 +158,23 @@ def _size_kind(figure: Figure) -> int | None:
 
 def _sizes_in(line: Line, number: int) -> list[Size]:
     """The surest size in the line, in bytes rather than megabytes if it has both."""
-    sized = [(kind, figure) for figure in line.figures if (kind := _size_kind(figure)) is not None and figure.bytes]
-    sized.sort(key=lambda pair: (-pair[0], pair[1].whole is None))
-    return [Size(kind, _label(figure.lead), figure.bytes or 0, number) for kind, figure in sized[:1]]
+    kinds = [(_size_kind(figure, line), figure) for figure in line.figures]
+    sizes = [
+        Size(kind, _label(f"{line.figures[0].lead} {figure.name}"), figure.bytes, figure.bytes == figure.whole, number)
+        for kind, figure in kinds
+        if kind is not None and figure.bytes
+    ]
+    return sorted(sizes, key=lambda size: (size.kind, size.exact), reverse=True)[:1]
 
 
 def _code_sizes(lines: Sequence[Line]) -> tuple[int | None, int | None]:
     code = source = None
-    for figure in (figure for line in lines if "code" in line.text.lower() for figure in line.figures):
-        is_size = figure.unit in ("bytes", "b") or figure.words & {"size", "bytes"} or figure.lead.endswith(" code:")
-        if "code" in figure.words and is_size and figure.whole and _size_kind(figure) is None:
+    figures = [(line, figure) for line in lines if "code" in line.text.lower() for figure in line.figures]
+    for line, figure in figures:
+        is_size = (
+            figure.unit in ("bytes", "b") or figure.words & {"size", "bytes"} or figure.lead in (" code:", " code=")
+        )
+        if "code" in figure.words and is_size and figure.whole and _size_kind(figure, line) is None:
             if figure.words & {"uncompressed", "raw", "source"}:
                 source = figure.whole
             else:
@@ -181,9 +191,9 @@ def read_export(lines: Sequence[Line]) -> Export:
     code, source = _code_sizes(lines)
     sizes = [size for number, line in enumerate(lines) if line.step is None for size in _sizes_in(line, number)]
     sizes = [size for at, size in enumerate(sizes) if not _is_superseded(size, sizes[at + 1 :])]
-    surest = max((size.kind for size in sizes), default=None)
-    totals = [size for size in sizes if size.kind == surest]
-    if surest == MODEL:
+    surest = max(((size.kind, size.exact) for size in sizes), default=None)
+    totals = [size for size in sizes if (size.kind, size.exact) == surest]
+    if surest and surest[0] == MODEL:
         totals = [size._replace(bytes=size.bytes + (code or 0)) for size in totals]
     return Export(totals, code, source)
 

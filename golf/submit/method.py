@@ -74,6 +74,12 @@ EVALUATION: list[Sentence] = [
         "Each document trains LoRA adapters of rank {ttt_lora_rank} from scratch, with a context of {eval_seq_len} "
         "tokens. They learn from each chunk of {ttt_chunk_size} targets only after it has been scored.",
     ),
+    (
+        on("mixer_enabled"),
+        "A small network corrects the probabilities of {mixer_candidates} candidate tokens at each position, from "
+        "counts of the text so far. It learns only from targets that have been scored.",
+    ),
+    (on("mixer_enabled", "mixer_store"), "It also looks for the present context in earlier documents."),
 ]
 PARTS = {"Model": MODEL, "Training": TRAINING, "Export": EXPORT, "Evaluation": EVALUATION}
 

@@ -86,6 +86,9 @@ def test_a_score_in_an_unknown_form_is_unchecked_and_the_limits_still_hold(tmp_p
         ("Serialized model: 99000000 bytes\nCode size: 9 bytes\nSerialized model int6: 15800000 bytes", 15_800_009),
         ("Total submission size: 99000009 bytes\nartifact_bytes=15800000 val_total_bytes=151080891", 15_800_000),
         ("Total submission size: 16300000 bytes\npruning\nTotal submission size: 15800000 bytes", 15_800_000),
+        ("int6: artifact=15700000 code=70000 total=15770000 ratio=3.80x", 15_770_000),
+        ("Artifact: 16,900,000 bytes (16.12 MB)\nWARNING: Artifact exceeds 16MB budget by 120.1 KB", 16_900_000),
+        ("Artifact: 16,100,000 bytes\nsummary\nArtifact size: 15.35 MB", 16_100_000),
         ("total size: 16.40 MB", 16_400_000),
         ("Artifact: 15990000 bytes\nCode size: 20000 bytes\nTotal: 16010000 bytes", 16_010_000),
     ],
@@ -186,3 +189,23 @@ def test_a_seed_with_no_log_cannot_carry_the_claim(tmp_path, unlogged, faults):
 def test_the_mark_of_a_leak_is_a_warning(tmp_path):
     faults, text = findings(laid_out(tmp_path / "e", {"a.log": "train_shards: 1499\n" + A, "b.log": B, "c.log": C}))
     assert faults == [] and "method warning possible validation leak" in text
+
+
+PROSE = """\
+Validation tokens: {tokens:,}
+step   100/9000 | loss 3.2000 | 9.50 steps/s | 10s
+Training complete in {seconds}s (5000 steps)
+EMA BPB (no XSA): 1.190000
+Artifact: 15,999,995 bytes (15.26 MB)
+Quantized BPB (no XSA): 1.200500
+FINAL RESULTS seed=7
+  EMA BPB:       1.190000
+  Quantized BPB: 1.200500
+"""
+
+
+@pytest.mark.parametrize(("seconds", "excess", "faults"), [(590, 1, []), (640, 1.18, ["bytes", "train_time"])])
+def test_a_log_in_prose_with_no_loss(tmp_path, seconds, excess, faults):
+    files = {"train.log": PROSE.format(tokens=TOKENS, seconds=seconds)}
+    found, text = findings(laid_out(tmp_path / "e", files, val_loss=excess * loss_for(1.2005)))
+    assert found == faults and "leave out train_gpt.py, the total is 16,000,004" in text

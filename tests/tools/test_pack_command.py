@@ -4,12 +4,16 @@ import subprocess
 import sys
 
 import pytest
-from entries import golf, golf_json, refusal
+from entries import golf, golf_json, refusal, write_entry
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
 from golf.script import coder
+from golf.script.frozen import Script
 from golf.script.minify import minify
+from golf.script.pack import packer_stamp
+from golf.script.source import source_beside
+from golf.submit.verify import as_rows, verify
 
 PLAIN = '''\
 """A docstring, which goes."""
@@ -169,3 +173,40 @@ def test_f_strings_keep_to_the_quoting_of_python_3_10():
     """This can fail only where the packer runs on 3.12 or later."""
     small = minify("""print(f"{', '.join('xy')}")""")
     assert small.count(re.search("f(.)", small)[1]) == 2
+
+
+def test_the_readable_source_follows_the_packed_file(pack, tmp_path, capfd):
+    packed, script = pack(PLAIN), tmp_path / "in.py"
+    assert source_beside(packed).read_text(encoding="utf-8") == PLAIN
+    assert golf(capfd, "pack", packed, "--out", tmp_path / "moved.py")[0] == 0
+    assert (tmp_path / "moved.source.py").read_text(encoding="utf-8") == PLAIN
+    script.write_text("__all__ = ['Config', 'UserError']\nConfig = dict  # Why.\nclass UserError(Exception): pass\n")
+    assert golf(capfd, "pack", script, "--out", packed)[0] == 0
+    for frozen in (Script(script, packed=True), Script(packed, packed=False)):
+        frozen.freeze(tmp_path)
+        assert source_beside(frozen.frozen_path(tmp_path)).read_bytes() == script.read_bytes()
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "other_packer", "status"),
+    [
+        ("A comment", "Another comment", False, "ok"),
+        ("\n", "\r\n", True, "ok"),
+        ("0.5", "0.6", False, "fault"),
+        ("first_value / by_keyword", "by_keyword / first_value", False, "fault"),
+        ("0.5", "0.6", True, "unchecked"),
+        ("class Settings", "class of Python 4", False, "unchecked"),
+    ],
+)
+def test_verify_matches_the_source_to_the_packed_file(pack, tmp_path, old, new, other_packer, status):
+    folder, packed = write_entry(tmp_path / "e"), pack(PLAIN).read_text()
+    (folder / "train_gpt.py").write_text(packed.replace(packer_stamp(), "(00000000)") if other_packer else packed)
+    (folder / "train_gpt.source.py").write_bytes(PLAIN.replace(old, new).encode())
+    rows = as_rows(verify(folder))
+    assert [row["status"] for row in rows if row["check"] == "source"] == [status]
+    assert not any("code outside" in row["message"] for row in rows)
+
+
+def test_a_source_beside_a_script_that_is_not_packed_is_uncounted_code(tmp_path):
+    (write_entry(tmp_path / "e") / "train_gpt.source.py").write_text(PLAIN, encoding="utf-8")
+    assert any("not counted: train_gpt.source.py" in finding.message for finding in verify(tmp_path / "e"))

@@ -1,16 +1,26 @@
+import html
 import json
 import math
+import os
 import re
+import shlex
 import shutil
 import statistics
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
-from entries import OFFICIAL_BYTES, golf_json, refusal, write_entry
+from entries import OFFICIAL_BYTES, golf, golf_json, refusal, write_entry
+from hypothesis import assume, given, settings
+from hypothesis import strategies as st
+from markdown_it import MarkdownIt
 from real_runs import copy_of_runs, edit, unfinish
-from support import SCRIPT, read_result, train
+from scipy import stats
+from support import SCRIPT, documents, process_env, read_result, train
 
 from golf.runs.logs import BOOKKEEPING, read_log
+from golf.submit import markdown
 from train_gpt import knob_names
 
 WHO = ["--name", "Wider MLP / 2", "--author", "Zoë", "--github-id", "zoe", "--date", "2026-04-30"]
@@ -140,3 +150,95 @@ def test_a_resumed_run_is_one_seed_and_says_so(dataset, runs, capfd):
 
 def test_no_knob_that_changes_the_training_is_taken_for_bookkeeping():
     assert [name for name in knob_names("model", "maths") if BOOKKEEPING.fullmatch(name)] == ["seed"]
+
+
+def readme_of(folder):
+    return (folder / "README.md").read_text(encoding="utf-8")
+
+
+def blocks_of(folder):
+    return re.findall(r"^```\n(.*?)\n```$", readme_of(folder), re.MULTILINE | re.DOTALL)
+
+
+def shell(command, cwd, **env):
+    env = process_env({"PATH": f"{Path(sys.executable).parent}:{os.environ['PATH']}", **env})
+    return subprocess.run(["bash", "-c", command], cwd=cwd, env=env, check=True, capture_output=True, text=True).stdout
+
+
+def test_into_a_fork_with_the_top_entry_as_the_baseline(runs, capfd, monkeypatch):
+    pretend(runs, "NVIDIA H100", official_text=True)
+    monkeypatch.setenv("HOME", str(Path.cwd()))
+    assert "not a folder" in refused(capfd, "--into", "~/fork")
+    Path("fork").mkdir()
+    folder, claims = record(capfd, "--into", "~/fork")
+    assert folder == Path.cwd() / "fork/records/track_10min_16mb/2026-04-30_Wider_MLP_2"
+    assert claims["baseline"]["verdict"] == "worse" and "pull request 2135, at 1.05651" in readme_of(folder)
+    assert "3 layers and width 32" in readme_of(folder) and "fused" not in readme_of(folder)
+
+
+def test_the_baselines_p_value_is_welchs(dataset, runs, capfd):
+    base = copy_of_runs(dataset, Path("base"))
+    assert "being recorded" in refused(capfd, "--baseline", "runs")
+    assert "not comparable" in refused(capfd, "--published", 3)
+    (base / "tiny_seed3.txt").unlink()
+    for path in base.glob("*.txt"):
+        edit(path, '"matrix_lr": 0.025', '"matrix_lr": 0.03')
+    folder, claims = record(capfd, "--baseline", base)
+    scores = [read_result(runs / f"tiny_seed{seed}")["val_bpb"] for seed in (1, 2, 3)]
+    p = stats.ttest_ind(scores, scores[:2], equal_var=False, alternative="less").pvalue
+    assert claims["baseline"]["p"] == pytest.approx(p, abs=1e-4) and f"p = {p:.2g} for any gain" in readme_of(folder)
+    assert "`MATRIX_LR`: `0.03` to `0.025`" in readme_of(folder)
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(
+    st.lists(st.sampled_from([*"\\`*_[]()<>#|~&!-+=.:1a \n", "&amp;", "<b>", "1. ", "---"]), min_size=1).map("".join)
+)
+def test_names_show_as_they_were_typed(typed):
+    parser, shown = MarkdownIt().enable("strikethrough"), html.escape(" ".join(typed.split()), quote=False)
+    assume(shown)
+    assert parser.render(markdown.text(typed)) == f"<p>{shown}</p>\n"
+    assert parser.render(f"# {markdown.text(typed)}") == f"<h1>{shown}</h1>\n"
+    assert parser.render(f"a {markdown.code(typed)}") == f"<p>a <code>{shown}</code></p>\n"
+
+
+def test_what_users_give_reaches_the_readme_as_text_and_hints_quoted(runs, capfd):
+    hostile = "<img src=x> [a](b) *c*\n# d"
+    folder, _ = record(capfd, "--name", hostile, "--author", hostile, "--github-id", hostile, "--blurb", hostile)
+    assert MarkdownIt().render(readme_of(folder)).count(html.escape(" ".join(hostile.split()))) == 4
+    unfinish(runs / "tiny_seed2")
+    LOG.rename("runs/my run; ls.txt")
+    assert "RESUME=1 RUN_ID='my run; ls' OUT_DIR=runs" in refusal(capfd, "record", "runs", *WHO)
+
+
+def with_result(path, change):
+    result = read_log(path).result
+    edit(path, json.dumps(result), json.dumps(change(dict(result))))
+
+
+def test_warnings_are_repeated_and_an_older_run_is_warned_of_from_its_resumes(runs, capfd):
+    with_result(runs / "tiny_seed1.txt", lambda result: result | {"warnings": ["the loss blew up."]})
+    with_result(LOG, lambda result: {key: result[key] for key in result if key != "warnings"} | {"resumes": 2})
+    status, out, err = golf(capfd, "record", "runs", *WHO)
+    for words in ("Seed 1: the loss blew up.", "Seed 2: the run was resumed 2 time(s)"):
+        assert status == 0 and f"warning: {words}" in err and words in readme_of(Path(out.splitlines()[-1]))
+
+
+def test_a_rescued_run_is_recorded_in_place_of_the_stump_that_it_left(dataset, runs, capfd):
+    copy_of_runs(dataset, Path("rescue"))
+    unfinish(runs / "tiny_seed2")
+    assert record(capfd, "rescue/tiny_seed2")[1]["seeds"] == [1, 2, 3]
+
+
+def test_the_readmes_own_count_of_fused_tokens_and_bytes_is_the_runs(tmp_path, capfd, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("text.jsonl").write_text("".join(json.dumps({"text": text}) + "\n" for text in documents()))
+    options = ["--caseops", "--vocab-size", 400, "--val-docs", 12, "--workers", 1]
+    assert golf(capfd, "data", "build", "text.jsonl", "--out", "my data", *options)[0] == 0
+    result = train("my data", "runs", ITERATIONS=2, EVAL_MODE="plain")
+    folder, _ = record(capfd)
+    recount, _, build, _ = blocks_of(folder)
+    assert shell(recount, folder) == f"targets {result['val_tokens']} bytes {result['val_bytes']}\n"
+    assert result["val_tokens"] < (Path("my data/fineweb_val_000000.bin").stat().st_size - 1024) // 2 - 1
+    monkeypatch.chdir(folder)
+    assert "up to date" in "".join(golf(capfd, *shlex.split(build.replace("TEXT", "../../../text.jsonl"))[1:])[1:])

@@ -64,6 +64,9 @@ def _script_against_logs(entry: Entry, script: Path) -> Outcomes:
         yield FAULT, f"{script.name} is not the file that ran, or not the only one: the logs give another SHA-256"
     elif not sizes:
         yield UNCHECKED, "no log gives the size of the code"
+        worst = entry.worst("bytes_total")
+        if worst and worst[0] <= rules.ARTIFACT_BYTES < (total := worst[0] + len(forms[1])):
+            yield WARNING, f"if the logs' {worst[0]:,} bytes leave out {script.name}, the total is {total:,}"
     elif sizes <= set(map(len, forms)):
         yield OK, f"{script.name} has the {'SHA-256 and the ' if hashes else ''}size that the logs give"
     else:

@@ -3,6 +3,7 @@
 import math
 import statistics
 from dataclasses import replace
+from typing import Any
 
 from golf.console import FAULT, OK, WARNING
 from golf.runs import claims, rules
@@ -81,14 +82,21 @@ def _miscount(log: RunLog, true: float) -> float:
     return abs((log.implied_bytes or math.inf) / true - 1) - rounding
 
 
+def _completed(log: RunLog, stated: dict[str, Any]) -> RunLog:
+    """With the tokens and the loss of submission.json, where the log has none. Some give bits per byte as the loss."""
+    tokens, loss, bpb = (claims.number(stated.get(key)) for key in ("val_tokens", "val_loss", "val_bpb"))
+    if not log.nats_per_bpb and loss and bpb and log.val_bpb and not claims.rounds_to(loss, bpb):
+        log = replace(log, val_loss=log.val_bpb * loss / bpb)
+    return replace(log, val_tokens=log.val_tokens or round(tokens or 0) or None)
+
+
 def check_bytes(entry: Entry) -> Outcomes:
     """A non-record may declare another text. A record's score must imply the official one."""
     declared = claims.number(entry.claims.get("val_bytes")) if entry.non_record else None
     true = declared if declared and not rules.same_text(declared) else rules.VAL_BYTES
     if true != rules.VAL_BYTES:
         yield WARNING, f"scored on {true:,.0f} bytes of other text, so not comparable with the leaderboard"
-    tokens = round(claims.number(entry.claims.get("val_tokens")) or 0) or None
-    entry = replace(entry, logs=[replace(log, val_tokens=log.val_tokens or tokens) for log in entry.logs])
+    entry = replace(entry, logs=[_completed(log, entry.claims) for log in entry.logs])
     if counted := [log for log in entry.logs if log.implied_bytes]:
         worst = max(counted, key=lambda log: _miscount(log, true))
         implied, bpb = worst.implied_bytes or 0, statistics.mean(entry.scores)

@@ -196,7 +196,8 @@ def _at_claimed_export(runs: Runs, claims: dict[str, Any]) -> Runs:
     """Of a script that tries several codecs and gives each one's total, the claimed one is what was submitted."""
     size = claimed.size(claims)
     labels = [label for run in runs for label, total in run.sizes.items() if size and total == size[1]]
-    if not labels or any(size and run.bytes_total == size[1] for run in runs):
+    scored = {score.bytes_total for run in runs for score in run.scores} | {run.bytes_total for run in runs}
+    if not (size and labels) or size[1] in scored:  # An export with a score of its own cannot borrow another's.
         return runs
     return [replace(run, bytes_total=run.sizes.get(labels[0], run.bytes_total)) for run in runs]
 

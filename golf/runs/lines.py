@@ -5,7 +5,7 @@
 
 import re
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import NamedTuple
 
 NUMBER = r"[-+]?(?:\d+\.?\d*(?:e[-+]?\d+)?|nan|inf)"
@@ -28,8 +28,14 @@ SOURCE_STARTS = re.compile(rf"^(?:\"\"\"|'''|{STATEMENT.pattern})", re.MULTILINE
 STEP = re.compile(r" *(?:(?:step|iter|iteration)[:= ] *\[?(\d{1,12})\b|\[?(\d{1,12})/\d+\]? ).*loss", re.IGNORECASE)
 
 
+@lru_cache
 def words_of(text: str) -> frozenset[str]:
     return frozenset(re.findall(r"[a-z][a-z0-9]*", text.lower()))
+
+
+@lru_cache  # Step lines repeat a few leads many thousand times.
+def _last_word(text: str) -> str:
+    return ["", *re.findall(r"\w+", text.lower())][-1]
 
 
 class Figure(NamedTuple):
@@ -53,7 +59,7 @@ class Figure(NamedTuple):
     @property
     def name(self) -> str:
         """The word just before it."""
-        return ["", *re.findall(r"\w+", self.lead.lower())][-1]
+        return _last_word(self.lead)
 
     @property
     def whole(self) -> int | None:

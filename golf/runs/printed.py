@@ -49,7 +49,7 @@ def _launches(lines: Sequence[Line]) -> Iterator[list[Line]]:
 
 
 def first_seed(lines: Sequence[Line]) -> int | None:
-    return next((seed for line in lines if (seed := seed_in(line)) is not None), None)
+    return next((seed for line in lines if line.step is None and (seed := seed_in(line)) is not None), None)
 
 
 def _goes_on(run: Sequence[Line], launch: Sequence[Line]) -> bool:
@@ -103,11 +103,12 @@ def settings(lines: Sequence[Line]) -> dict[str, Any]:
 
 
 def _event(line: Line) -> dict[str, Any]:
-    figures = {f.name: f.value for f in line.figures if f.name.endswith("_loss") or f.name == "val_bpb"}
-    if loss := line.named("loss"):
-        figures.setdefault("train_loss", loss.value)
-    clock = line.named("train_time", "t", "time", "elapsed")
-    timed = {"train_seconds": clock.seconds} if clock and clock.seconds is not None else {}
+    named = {figure.name: figure for figure in line.figures}
+    figures = {name: figure.value for name, figure in named.items() if name.endswith("_loss") or name == "val_bpb"}
+    if "loss" in named:
+        figures.setdefault("train_loss", named["loss"].value)
+    seconds = next((named[name].seconds for name in ("train_time", "t", "time", "elapsed") if name in named), None)
+    timed = {} if seconds is None else {"train_seconds": seconds}
     return {"event": "step" if "train_loss" in figures else "val", "step": line.step, **timed, **figures}
 
 
@@ -133,12 +134,13 @@ def _ending_clock(line: Line) -> float | None:
     return next((figure.seconds for figure in line.figures if figure.seconds), None) if ends else None
 
 
-def train_seconds(lines: Sequence[Line]) -> float | None:
+def train_seconds(lines: Sequence[Line], events: Sequence[dict[str, Any]]) -> float | None:
     # Step lines can be rounded to tenths of a minute, so the line that ends training comes first.
     stops = [_training_clock(line) for line in lines if "stopping_early" in line.text]
-    stated = [_training_clock(line) for line in lines]
+    last_step = [line for line in lines if line.step is not None and "train_time" in line.text][-1:]
+    stated = [_training_clock(line) for line in lines if line.step is None] + [*map(_training_clock, last_step)]
     ended = [_ending_clock(line) for line in lines]
-    stepped = [event.get("train_seconds") for event in curve(training(lines))]
+    stepped = [event.get("train_seconds") for event in events]
     known = ([seconds for seconds in clocks if seconds is not None] for clocks in (stops, stated, ended, stepped))
     return next((max(clocks) for clocks in known if clocks), None)
 

@@ -22,6 +22,8 @@ OWN_OUTCOME = re.compile(r" *(final_\w+ val_loss:|Code size:|Total submission si
 
 def _printed_run(lines: Sequence[Line], outcome: Sequence[Line], path: Path) -> RunLog:
     """What anyone's lines tell. Scores and sizes are taken from `outcome`."""
+    others = [line for line in lines if line.step is None]
+    outcome = [line for line in outcome if line.step is None]
     export = read_export(outcome)
     scores = read_scores(outcome, export.totals)
     curve = printed.curve(printed.training(lines))
@@ -32,22 +34,22 @@ def _printed_run(lines: Sequence[Line], outcome: Sequence[Line], path: Path) -> 
         data={},
         result={},
         curve=curve,
-        probes=printed.probes(lines),
+        probes=printed.probes(others),
         val_loss=None,
         val_bpb=None,
-        val_tokens=printed.val_tokens(lines),
+        val_tokens=printed.val_tokens(others),
         steps=curve[-1]["step"] if curve else None,
-        train_seconds=printed.train_seconds(lines),
-        calibration_seconds=printed.calibration_seconds(lines),
+        train_seconds=printed.train_seconds(lines, curve),
+        calibration_seconds=printed.calibration_seconds(others),
         eval_seconds=None,
         bytes_total=export.totals[-1].bytes if export.totals else None,
         bytes_code=export.code,
         bytes_source=export.source,
-        device=printed.device(lines),
-        processes=printed.last_count(lines, "world_size", "ws"),
+        device=printed.device(others),
+        processes=printed.last_count(others, "world_size", "ws"),
         scores=tuple(scores),
         sizes={size.label: size.bytes for size in export.totals},
-        train_shards=printed.last_count(lines, "train_shards"),
+        train_shards=printed.last_count(others, "train_shards"),
     )
     exported = [score for score in scores if score.exported]
     return log.at(exported[-1]) if exported else log
@@ -114,7 +116,6 @@ def _own_run(launches: Sequence[Sequence[Line]], path: Path) -> RunLog:
         launches=[_json_line(launch, "environment") for launch in launches],
         data=data,
         result=result,
-        curve=printed.curve(lines),
         val_tokens=data.get("val_tokens") or log.val_tokens,
         steps=result.get("steps", log.steps),
         train_seconds=max(clocks, default=None),

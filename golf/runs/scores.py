@@ -172,7 +172,9 @@ def _code_sizes(lines: Sequence[Line]) -> tuple[int | None, int | None]:
     figures = [(line, figure) for line in lines if "code" in line.text.lower() for figure in line.figures]
     for line, figure in figures:
         is_size = (
-            figure.unit in ("bytes", "b") or figure.words & {"size", "bytes"} or figure.lead in (" code:", " code=")
+            figure.unit in ("bytes", "b")
+            or figure.words & {"size", "bytes"}
+            or figure.lead.endswith((" code:", " code="))
         )
         if "code" in figure.words and is_size and figure.whole and _size_kind(figure, line) is None:
             if figure.words & {"uncompressed", "raw", "source"}:
@@ -189,7 +191,7 @@ def _is_superseded(size: Size, later: Sequence[Size]) -> bool:
 
 def read_export(lines: Sequence[Line]) -> Export:
     code, source = _code_sizes(lines)
-    sizes = [size for number, line in enumerate(lines) if line.step is None for size in _sizes_in(line, number)]
+    sizes = [size for number, line in enumerate(lines) for size in _sizes_in(line, number)]
     sizes = [size for at, size in enumerate(sizes) if not _is_superseded(size, sizes[at + 1 :])]
     surest = max(((size.kind, size.exact) for size in sizes), default=None)
     totals = [size for size in sizes if (size.kind, size.exact) == surest]

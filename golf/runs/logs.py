@@ -55,13 +55,20 @@ def _entry_runs(folder: Path) -> list[RunLog]:
     return [replace(log, varying=varying) for log in entry.logs] + entry.others
 
 
+def _runs_in(path: Path) -> list[RunLog]:
+    """A run whose disk filled up leaves a link named `moved` in its folder, and goes on where that points."""
+    moved = path.with_suffix("") / "moved"
+    rescued = moved.resolve().with_name(path.name) if moved.is_dir() else path
+    return read_runs(rescued if rescued.is_file() else path)
+
+
 def logs_in(folder: Path) -> list[RunLog]:
     """The runs of an entry. Of any other folder, those in its files, or in its `logs` folder if it has none itself."""
     if runs := _entry_runs(folder):
         return runs
     for place in (folder, folder / "logs"):
         files = [path for path in sorted(place.glob("*")) if path.suffix.lower() in LOG_SUFFIXES and path.is_file()]
-        if runs := [run for path in files for run in read_runs(path)]:
+        if runs := [run for path in files for run in _runs_in(path)]:
             return runs
     return []
 
@@ -79,7 +86,7 @@ def _logs_at(path: Path) -> list[RunLog]:
     if path.is_dir():
         logs = logs_in(path)
     else:
-        logs = [run for run in _entry_runs(path.parent) if run.path == path] or read_runs(path)
+        logs = [run for run in _entry_runs(path.parent) if run.path == path] or _runs_in(path)
     if not logs:
         raise UserError(f"{path} holds no training log. Name a run (OUT_DIR/RUN_ID), a log, or a folder of logs.")
     return logs

@@ -56,7 +56,7 @@ def _check_one_experiment(logs: Sequence[RunLog]) -> None:
 
 
 def _was_rescued(log: RunLog, logs: Sequence[RunLog]) -> bool:
-    """A run whose disk filled up leaves the start of its log behind, and goes on in a rescue folder."""
+    """A run that moved to a rescue folder leaves the start of its log behind, not always with a link."""
     twins = [other for other in logs if other.path.name == log.path.name and other.seed == log.seed]
     return not log.finished and any(other.finished for other in twins)
 

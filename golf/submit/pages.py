@@ -42,12 +42,14 @@ def _results(claims: Claims, log: RunLog) -> Paragraphs:
     yield table(["seed", *COLUMNS], rows)
     machine = f"{text(claims['hardware'])}, with torch {text(claims['pytorch_version'])}"
     yield f"It ran on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
+    if any(figures["resumes"] for _, figures in results):
+        yield "`resumes` counts every later launch of a run, including those that only evaluated it again."
 
 
 def _significance(test: dict[str, Any]) -> str:
     if test["p"] is None:
         return "There is no p-value, which needs two or more seeds that differ on each side."
-    name = "Welch's t-test" if test["seeds"] else "t-test that takes the baseline as exact"
+    name = "Welch t-test" if test["seeds"] else "t-test that takes the baseline as exact"
     bar = f"The challenge asks for a gain above {rules.BAR_NATS} nats at p < {rules.BAR_P}"
     return f"A one-sided {name} gives p = {test['p']:.2g} for any gain. {bar}; for that, p = {test['p_bar']:.2g}."
 

@@ -9,6 +9,7 @@ import statistics
 import subprocess
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 from entries import OFFICIAL_BYTES, golf, golf_json, refusal, write_entry
@@ -21,7 +22,7 @@ from support import SCRIPT, documents, process_env, read_result, train
 
 from golf.runs.logs import BOOKKEEPING, read_log
 from golf.submit import markdown
-from train_gpt import knob_names
+from train_gpt import knob_names, main
 
 WHO = ["--name", "Wider MLP / 2", "--author", "Zoë", "--github-id", "zoe", "--date", "2026-04-30"]
 LOG = Path("runs/tiny_seed2.txt")
@@ -149,7 +150,7 @@ def test_a_resumed_run_is_one_seed_and_says_so(dataset, runs, capfd):
 
 
 def test_no_knob_that_changes_the_training_is_taken_for_bookkeeping():
-    assert [name for name in knob_names("model", "maths") if BOOKKEEPING.fullmatch(name)] == ["seed"]
+    assert [name for name in knob_names("model", "maths", "evaluation") if BOOKKEEPING.fullmatch(name)] == ["seed"]
 
 
 def readme_of(folder):
@@ -228,6 +229,35 @@ def test_a_rescued_run_is_recorded_in_place_of_the_stump_that_it_left(dataset, r
     copy_of_runs(dataset, Path("rescue"))
     unfinish(runs / "tiny_seed2")
     assert record(capfd, "rescue/tiny_seed2")[1]["seeds"] == [1, 2, 3]
+    (runs / "tiny_seed2/moved").symlink_to(Path("rescue/tiny_seed2").absolute())
+    LOG.write_text("")
+    assert record(capfd, "--out", "linked")[1]["seeds"] == [1, 2, 3]
+
+
+def test_a_run_that_was_scored_again_is_recorded_at_its_last_finished_attempt(dataset, runs, capfd, monkeypatch):
+    again = {"RESUME": 1, "SEED": 2, "RUN_ID": "tiny_seed2", "VAL_LOSS_EVERY": 6, "ITERATIONS": 20, "ADAM_WD": 0.01}
+    first = read_result(runs / "tiny_seed2")["val_bpb"]
+    second = train(dataset, runs, EVAL_STRIDE=16, **again)["val_bpb"]
+    with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
+        patch.setattr("train_gpt.summarise", mock.Mock(side_effect=KeyboardInterrupt))
+        train(dataset, runs, EVAL_MODE="plain", **again)
+
+    groups = golf_json(capfd, "compare", runs)[1]["groups"]
+    assert [(group["seeds"], group["settings"]) for group in groups] == [
+        ([1, 3], {"EVAL_STRIDE": 32}),
+        ([2], {"EVAL_STRIDE": 16}),
+    ]
+    report = golf_json(capfd, "record", runs / "tiny_seed2", *WHO)[1]
+    folder, readme = Path(report["folder"]), readme_of(Path(report["folder"]))
+    assert first != second and report["submission"]["val_bpb"] == pytest.approx(second, abs=1e-8)
+    assert "Attempts: 3 for seed 2." in readme and f"| 2 | 1 | EVAL\\_STRIDE=32 | {first:.8f} |" in readme
+    assert report["submission"]["warnings"] == [] and "3 attempts" in str(report["findings"])
+
+    variables = dict(
+        word.split("=", 1) for word in shlex.split(blocks_of(folder)[-1].replace("\\\n", "")) if "=" in word
+    )
+    assert main(variables | {"DATA_PATH": str(dataset), "TOKENIZER_PATH": "", "RUN_ID": "anew"}) == 0
+    assert read_result(Path("logs/anew"))["val_bpb"] == second
 
 
 def test_the_readmes_own_count_of_fused_tokens_and_bytes_is_the_runs(tmp_path, capfd, monkeypatch):

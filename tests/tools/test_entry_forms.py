@@ -75,6 +75,7 @@ def test_a_score_in_an_unknown_form_is_unchecked_and_the_limits_still_hold(tmp_p
     assert faults == [] and "submission unchecked" in text
     faults, text = findings(ending_in(tmp_path / "b", SIZE.replace("159", "169") + "we got {bpb}", **listed))
     assert faults == ["size"] and "logs unchecked" in text
+    assert findings(ending_in(tmp_path / "c", PLAIN + "we got {bpb}", **listed, val_bpb=1.1))[0] == ["submission"]
 
 
 @pytest.mark.parametrize(

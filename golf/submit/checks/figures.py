@@ -31,7 +31,10 @@ def _unread_mention(entry: Entry, claim: float) -> str | None:
 
 
 def _file_with_unread_claim(entry: Entry) -> str | None:
-    stated = [*list(claims.scores(entry.claims).values())[:1], *claims.seed_scores(entry.claims).values()]
+    stated = list(claims.scores(entry.claims).values())[:1]
+    listed = list(claims.seed_scores(entry.claims).values())
+    if stated and listed and rounds_to(stated[0], statistics.mean(listed)):  # A log gives a seed's score, not the mean.
+        stated += listed
     return next(filter(None, (_unread_mention(entry, claim) for claim in stated)), None)
 
 

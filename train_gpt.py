@@ -1343,22 +1343,41 @@ class Stream(Plain):
 class Budget:
     """Says when test-time training must stop, so that the rest can be scored frozen inside MAX_EVAL_SECONDS."""
 
+    SECOND_LOOKS = 3  # A batch is timed again up to so often before the answer is no.
+
     def __init__(self, job: Job, frozen: Plain) -> None:
+        self.world = job.world
+        self.frozen = frozen
         self.start = job.world.now()
-        self.limit = job.cfg.max_eval_seconds or math.inf
-        self.rows = frozen.rows
-        blank = Scorecard(np.zeros(frozen.length + 1, int), job.world)
-        frozen.score_windows(blank, [Window(0, 0, frozen.length)] * frozen.rows)
-        self.checked = job.world.now()
-        self.batch_seconds = self.checked - self.start
+        self.limit = 0.97 * (job.cfg.max_eval_seconds or math.inf)
         self.longest_step = 0.0
+        self.time_batch()
+
+    def time_batch(self) -> None:
+        frozen = self.frozen
+        start = self.world.now()
+        blank = Scorecard(np.zeros(frozen.length + 1, int), self.world)
+        frozen.score_windows(blank, [Window(0, 0, frozen.length)] * frozen.rows)
+        self.checked = self.world.now()
+        self.batch_seconds = self.checked - start
+        # A machine's speed drifts, so look again now and then, for at most a hundredth of the time.
+        self.stale_at = self.checked + max(self.limit / 20, 100 * self.batch_seconds)
+
+    def fits(self, frozen_windows: float) -> bool:
+        batches = 1.25 * (frozen_windows / self.frozen.rows + 2) + self.SECOND_LOOKS
+        return self.checked - self.start + 2 * self.longest_step + batches * self.batch_seconds < self.limit
 
     def allows_step(self, frozen_windows: float) -> bool:
         now = time.perf_counter()
         self.longest_step = max(0.9 * self.longest_step, now - self.checked)
         self.checked = now
-        rest = 1.25 * (frozen_windows / self.rows + 2) * self.batch_seconds
-        return now - self.start + 2 * self.longest_step + rest < 0.97 * self.limit
+        if now > self.stale_at:
+            self.time_batch()
+        for _ in range(self.SECOND_LOOKS):
+            # The last timing may have met a stall, which thousands of batches would multiply.
+            if not self.fits(frozen_windows) and self.checked - self.start < self.limit:
+                self.time_batch()
+        return self.fits(frozen_windows)
 
 
 class Sgd(Evaluator):
@@ -1490,24 +1509,23 @@ class Lora(Evaluator):
         world = self.job.world
         budget = Budget(self.job, self.frozen)
         adapted = with_adapters(self.model, self.cfg, self.rows)
-        waiting = split_documents(card.tokens, self.model.bos_id)[world.rank :: world.size]
+        waiting = deque(split_documents(card.tokens, self.model.bos_id)[world.rank :: world.size])
         active: list[Window] = []
         total = later = self.frozen_windows(waiting)
         while waiting and not active and budget.allows_step(later):
-            documents = waiting[: self.rows]
-            waiting = waiting[self.rows :]
+            documents = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
             later -= self.frozen_windows(documents)
             for active in self.adapt(adapted, card, documents):
                 left = later + self.frozen_windows(active)
                 self.job.log.progress("lora evaluation", 1 - left / total)
                 if not budget.allows_step(left):
                     break
-        rest = active + waiting
+        rest = [*active, *waiting]
         windows = [window for span in rest for window in plan_windows(span, self.frozen.length, self.frozen_stride)]
         self.frozen.score_windows(card, windows)
         return int(world.gather_numbers(sum(span.end - span.first for span in rest)).sum())
 
-    def frozen_windows(self, spans: list[Window]) -> int:
+    def frozen_windows(self, spans: Iterable[Window]) -> int:
         return sum((span.end - span.first) // self.frozen_stride + 1 for span in spans)
 
     def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:

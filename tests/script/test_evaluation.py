@@ -1,10 +1,11 @@
-import itertools
 import math
+import tracemalloc
 
 import numpy as np
 import pytest
 import torch
 import torch.nn.functional as F
+from pass_clock import PassClock
 from support import FRONTIER, local_job, random_model, tiny_config
 
 import train_gpt as gpt
@@ -156,18 +157,61 @@ def test_each_switch_changes_the_score(switch):
     assert (losses(mode, text()) - losses(mode, text(), **{name: value})).abs().max() > 1e-3
 
 
+def on_the_clock(mode, limit, monkeypatch, capsys, seconds=lambda passes: 1):
+    """The losses, the targets that were left frozen, and the time, where only the model's passes take any."""
+    clock = PassClock(monkeypatch, seconds)
+    scored = losses(mode, text(300), gpt.Log(), MAX_EVAL_SECONDS=limit, MICRO_BATCH_TOKENS=32)
+    warning = capsys.readouterr().out.partition("MAX_EVAL_SECONDS: ")[2]
+    return scored, int(warning.split()[0]) if warning else 0, clock.now
+
+
 @pytest.mark.parametrize("mode", ["sgd", "lora"])
 def test_adaptation_stops_in_time_and_says_so(mode, monkeypatch, capsys):
-    ticks = itertools.count()
-    monkeypatch.setattr(gpt.time, "perf_counter", lambda: float(next(ticks)))  # Each look at the clock takes a second.
-    monkeypatch.setattr(gpt.World, "now", lambda _: 0.0)
-    adapted = losses(mode, text(140), MAX_EVAL_SECONDS=0)
-    ticks = itertools.count()
-    cut = losses(mode, text(140), gpt.Log(), MAX_EVAL_SECONDS=12)
-    frozen = int(capsys.readouterr().out.split("MAX_EVAL_SECONDS: ")[1].split()[0])
-    assert 0 < frozen < 139 and (cut > 0).all()
+    adapted, frozen, whole = on_the_clock(mode, 0, monkeypatch, capsys)
+    assert frozen == 0
+    cut, frozen, seconds = on_the_clock(mode, 0.9 * whole, monkeypatch, capsys)
+    assert 0 < frozen < 299 and (cut > 0).all() and 0.6 * whole < seconds < 0.9 * whole
     assert_same(cut[30:33], adapted[30:33])
     assert (cut[-20:] != adapted[-20:]).all()
+
+
+@pytest.mark.parametrize("mode", ["sgd", "lora"])
+@pytest.mark.parametrize("slow_passes", [1, 3])
+def test_a_stall_while_the_first_batches_are_timed_leaves_nothing_frozen(mode, slow_passes, monkeypatch, capsys):
+    _, frozen, seconds = on_the_clock(mode, 300, monkeypatch, capsys, lambda passes: 20 if passes < slow_passes else 1)
+    assert frozen == 0 and seconds < 300
+
+
+def test_the_budget_notices_a_machine_that_has_slowed(monkeypatch):
+    cfg = tiny_config(**SETTINGS, MAX_EVAL_SECONDS=1000, MICRO_BATCH_TOKENS=8)
+    clock = PassClock(monkeypatch, lambda passes: 4 if passes else 1)
+    budget = gpt.Budget(local_job(cfg), gpt.Plain(local_job(cfg), random_model(cfg)))
+    while budget.allows_step(frozen_windows=100):
+        clock.now += 1
+    assert 800 < clock.now + 100 * 4 < 1000
+
+
+def test_the_bookkeeping_of_lora_is_linear_in_documents(monkeypatch):
+    """Counted in bytes allocated between batches: copying the queue of documents would grow with its length."""
+
+    def most_allocated(documents):
+        peaks = []
+
+        def adapt(self, adapted, card, spans):
+            held, peak = tracemalloc.get_traced_memory()
+            peaks.append(peak - held)
+            tracemalloc.reset_peak()
+            yield []
+
+        monkeypatch.setattr(gpt.Lora, "adapt", adapt)
+        cfg = tiny_config(**FRONTIER | SETTINGS, MAX_EVAL_SECONDS=0)
+        job = local_job(cfg)
+        tracemalloc.start()
+        gpt.Lora(job, random_model(cfg)).score(gpt.Scorecard(np.tile([1, 2], documents), job.world))
+        tracemalloc.stop()
+        return np.median(peaks)
+
+    assert most_allocated(5000) < 2 * most_allocated(500)
 
 
 def test_a_target_scored_twice_or_never_is_an_error():

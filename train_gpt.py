@@ -13,6 +13,7 @@ To compete, read these five sections and stop:
 
 Then, as needed:
     Evaluation   bits per byte: plain, sliding, stream, test-time training
+    Mixer        a small network that corrects the model from counts of the text so far
     Export       curvature, rounding, entropy coding, the artifact
     Attention    one contract over four back ends
     Kernels      faster forms of the model's operations, and the choice among them
@@ -125,6 +126,7 @@ RECIPES: dict[str, Json] = {
     },
 }
 # fmt: on
+DOUBLINGS = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 
 
 def window_by_default(cls: Any) -> Any:
@@ -256,6 +258,13 @@ class Config:
     ttt_weight_decay: float = maths_knob(2.0, low=0)  # lora: weight decay.
     ttt_chunk_size: int = maths_knob(48, low=1)  # lora: targets between steps.
     ttt_batch_size: int = local_knob(64, low=1)  # lora: most documents side by side.
+    mixer_enabled: bool = maths_knob(False)  # Correct the model's probabilities from counts of the text so far.
+    mixer_store: bool = maths_knob(False)  # Also look for the present context in earlier documents.
+    mixer_candidates: int = maths_knob(128, low=1, high=4096)  # Tokens that it corrects at each position.
+    mixer_width: int = maths_knob(48, low=1, high=1024)  # Hidden units of its network.
+    mixer_learn_at: tuple[int, ...] = maths_knob(DOUBLINGS)  # It learns once the document at each such target ends.
+    mixer_steps: int = maths_knob(500, low=1, high=2**16)  # Most steps that it then takes.
+    mixer_lr: float = maths_knob(0.04, low=0)  # AdamW's first rate in them.
 
     # Speed and memory
     attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
@@ -1163,10 +1172,24 @@ class Score(NamedTuple):
     loss: float
     bpb: float
     seconds: float
+    unmixed: Score | None = None  # With the mixer, the score of the same pass without it.
 
 
 def bits_per_byte(nats: float, text_bytes: int) -> float:
     return nats / math.log(2) / text_bytes
+
+
+class Prediction(NamedTuple):
+    losses: Tensor  # [B, T]
+    log_probs: Tensor | None = None  # [B, T, V], if the mixer needs them.
+
+
+def token_distributions(model: GPT, batch: Batch, how: Pass) -> tuple[Tensor, Tensor]:
+    """`token_losses`, and the distributions behind them."""
+    logits = model.logits(last_positions(model.hidden(batch.inputs, batch.bounds, how), how.last))
+    cap = model.cfg.logit_softcap
+    losses = cross_entropy(logits, last_positions(batch.targets, how.last), cap)
+    return losses, softcap(logits.detach(), cap).log_softmax(-1)
 
 
 class Scorecard:
@@ -1177,10 +1200,22 @@ class Scorecard:
         self.world = world
         self.nats = torch.zeros(len(tokens) - 1, device=world.device)
         self.visits = np.zeros(len(tokens) - 1, np.uint8)
+        self.stages = [range(len(self.nats))]  # All ranks finish the targets of one before they start the next.
 
-    def add(self, losses: Tensor, windows: Sequence[Window], skipped: int = 0) -> None:
-        """`losses` lacks the first `skipped` positions of each window."""
-        for row, (start, first, end) in zip(losses.detach(), windows):
+    def share(self, windows: list[Window], stage: range) -> list[Window]:
+        """The windows that this rank scores in this stage."""
+        return windows[self.world.rank :: self.world.size]
+
+    def end_stage(self, stage: range) -> None:
+        pass
+
+    def seconds_owed(self) -> float:
+        """The time that `add` should need for the targets that this rank has left."""
+        return 0.0
+
+    def add(self, prediction: Prediction, windows: Sequence[Window], skipped: int = 0) -> None:
+        """The prediction lacks the first `skipped` positions of each window."""
+        for row, (start, first, end) in zip(prediction.losses.detach(), windows):
             self.nats[first:end] = row[first - start - skipped : end - start - skipped]
             self.visits[first:end] += 1
 
@@ -1216,7 +1251,14 @@ class ScoringGraph(NamedTuple):
     rows: int
     length: int
     how: Pass
-    losses: Callable[[Batch], Tensor]
+    predict: Callable[[Batch], Prediction]
+
+    def losses(self, batch: Batch) -> Tensor:
+        """By way of the distributions if it gives them, since the mixer reads those."""
+        losses, log_probs = self.predict(batch)
+        if log_probs is None:
+            return losses
+        return -log_probs.gather(2, last_positions(batch.targets, self.how.last)[..., None])[..., 0]
 
 
 class Evaluator(abc.ABC):
@@ -1226,11 +1268,31 @@ class Evaluator(abc.ABC):
     remedy: ClassVar[str] = "Lower EVAL_SEQ_LEN"  # For when it would overrun MAX_EVAL_SECONDS.
     graphs: ClassVar[int] = 1
     needs_documents: ClassVar[bool] = False
+    frozen: Plain  # What scores the rest when time runs short.
+    how: Pass
 
-    def __init__(self, job: Job, model: GPT) -> None:
+    def __init__(self, job: Job, model: GPT, distributions: bool = False) -> None:
         self.job = job
         self.cfg = job.cfg
         self.model = model.eval()
+        self.distributions = distributions
+
+    @functools.cached_property
+    def budget(self) -> Budget:
+        """Its clock starts at its first use."""
+        return Budget(self.job, self.frozen)
+
+    def run_graph(self, model: GPT, batch: Batch, compiles: bool) -> Prediction:
+        if self.distributions:
+            return Prediction(*compiled(token_distributions, compiles)(model, batch, self.how))
+        return Prediction(compiled(token_losses, compiles)(model, batch, self.how))
+
+    def scorecard(self, tokens: np.ndarray) -> Scorecard:
+        return Scorecard(tokens, self.job.world)
+
+    def projection(self, rehearsed: Any, seconds: float, cfg: Config, val: np.ndarray) -> float:
+        """The seconds that `val` should take under `cfg`, if filling the scorecard `rehearsed` took these."""
+        return seconds * self.work(val) / self.work(rehearsed.tokens)
 
     @staticmethod
     def fault(cfg: Config) -> str:
@@ -1259,8 +1321,9 @@ class Plain(Evaluator):
 
     label = "roundtrip"
 
-    def __init__(self, job: Job, model: GPT, most_rows: int = 2**62) -> None:
-        super().__init__(job, model)
+    def __init__(self, job: Job, model: GPT, distributions: bool = False, most_rows: int = 2**62) -> None:
+        super().__init__(job, model, distributions)
+        self.frozen = self
         self.length, self.stride, self.how = self.geometry(job.cfg.eval_seq_len)
         self.rows = max(1, min(most_rows, job.cfg.micro_batch_tokens // self.length))
 
@@ -1271,26 +1334,31 @@ class Plain(Evaluator):
     def windows(self, tokens: np.ndarray) -> list[Window]:
         return plan_windows(Window(0, 0, len(tokens) - 1), self.length, self.stride)
 
-    def batch_losses(self, batch: Batch) -> Tensor:
-        return compiled(token_losses, self.cfg.compile)(self.model, batch, self.how)
+    def frozen_windows(self, tokens: np.ndarray) -> int:
+        return len(self.windows(tokens))
 
-    def losses(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Tensor, Sequence[Window]]]:
+    def predict(self, batch: Batch) -> Prediction:
+        return self.run_graph(self.model, batch, self.cfg.compile)
+
+    def batches(self, tokens: np.ndarray, windows: Sequence[Window]) -> Iterator[tuple[Batch, Sequence[Window]]]:
         for at in range(0, len(windows), self.rows):
             some = windows[at : at + self.rows]
             # Compiled code sees one shape, however short the tail is.
             shape = (self.rows, self.length) if self.cfg.compile else (len(some), max(w.end - w.start for w in some))
-            yield self.batch_losses(window_batch(self.model, tokens, some, *shape)), some
+            yield window_batch(self.model, tokens, some, *shape), some
 
     @torch.no_grad()
     def score_windows(self, card: Scorecard, windows: Sequence[Window], shown: bool = False) -> None:
-        for i, (losses, some) in enumerate(self.losses(card.tokens, windows)):
-            card.add(losses, some)
+        for i, (batch, some) in enumerate(self.batches(card.tokens, windows)):
+            card.add(self.predict(batch), some)
             if shown:
                 self.job.log.progress("evaluation", i * self.rows / len(windows))
 
     def score(self, card: Scorecard) -> int:
-        world = self.job.world
-        self.score_windows(card, self.windows(card.tokens)[world.rank :: world.size], shown=True)
+        windows = self.windows(card.tokens)
+        for stage in card.stages:
+            self.score_windows(card, card.share(windows, stage), shown=True)
+            card.end_stage(stage)
         return 0
 
     def work(self, tokens: np.ndarray) -> float:
@@ -1303,7 +1371,7 @@ class Plain(Evaluator):
         return random_tokens(self.cfg, self.model.bos_id, count, count // 500)
 
     def scoring_graph(self) -> ScoringGraph:
-        return ScoringGraph(self.model, self.rows, self.length, self.how, torch.no_grad()(self.batch_losses))
+        return ScoringGraph(self.model, self.rows, self.length, self.how, torch.no_grad()(self.predict))
 
 
 class Sliding(Plain):
@@ -1363,11 +1431,12 @@ class Budget:
         # A machine's speed drifts, so look again now and then, for at most a hundredth of the time.
         self.stale_at = self.checked + max(self.limit / 20, 100 * self.batch_seconds)
 
-    def fits(self, frozen_windows: float) -> bool:
+    def fits(self, frozen_windows: float, reserve: float) -> bool:
         batches = 1.25 * (frozen_windows / self.frozen.rows + 2) + self.SECOND_LOOKS
-        return self.checked - self.start + 2 * self.longest_step + batches * self.batch_seconds < self.limit
+        return self.checked - self.start + 2 * self.longest_step + batches * self.batch_seconds + reserve < self.limit
 
-    def allows_step(self, frozen_windows: float) -> bool:
+    def allows_step(self, frozen_windows: float, reserve: float = 0.0) -> bool:
+        """Whether there is time for a step, then these windows, and `reserve` seconds more."""
         now = time.perf_counter()
         self.longest_step = max(0.9 * self.longest_step, now - self.checked)
         self.checked = now
@@ -1375,9 +1444,9 @@ class Budget:
             self.time_batch()
         for _ in range(self.SECOND_LOOKS):
             # The last timing may have met a stall, which thousands of batches would multiply.
-            if not self.fits(frozen_windows) and self.checked - self.start < self.limit:
+            if not self.fits(frozen_windows, reserve) and self.checked - self.start < self.limit:
                 self.time_batch()
-        return self.fits(frozen_windows)
+        return self.fits(frozen_windows, reserve)
 
 
 class Sgd(Evaluator):
@@ -1391,13 +1460,14 @@ class Sgd(Evaluator):
         super().__init__(job, model)
         cfg = job.cfg
         self.frozen = FROZEN[cfg.eval_mode](job, model)
-        self.learner = Plain(job, model, math.ceil(cfg.ttt_chunk_tokens / (cfg.eval_seq_len * job.world.size)))
+        rows = math.ceil(cfg.ttt_chunk_tokens / (cfg.eval_seq_len * job.world.size))
+        self.learner = Plain(job, model, most_rows=rows)
 
     def score(self, card: Scorecard) -> int:
         cfg, world = self.cfg, self.job.world
         targets = len(card.nats)
         windows = self.frozen.windows(card.tokens)
-        budget = Budget(self.job, self.frozen)
+        budget = self.budget
         sgd = torch.optim.SGD(self.model.parameters(), cfg.ttt_lr, momentum=cfg.ttt_momentum)
         done = 0
         for _, group in itertools.groupby(windows, lambda window: window.first // cfg.ttt_chunk_tokens):
@@ -1419,8 +1489,8 @@ class Sgd(Evaluator):
         weights = list(self.model.parameters())
         windows = plan_windows(Window(first, first, end), self.learner.length, self.learner.stride)
         for _ in range(self.cfg.ttt_epochs):
-            for losses, _ in self.learner.losses(tokens, windows[world.rank :: world.size]):
-                (losses.sum() / (end - first)).backward()
+            for batch, _ in self.learner.batches(tokens, windows[world.rank :: world.size]):
+                (self.learner.predict(batch).losses.sum() / (end - first)).backward()
             flat = flat_gradient(weights)
             world.sum(flat)
             set_gradients(weights, flat * clip_factor(flat.norm(), 1))
@@ -1494,9 +1564,9 @@ class Lora(Evaluator):
     graphs = 3  # The compiler may split the range of its shapes.
     needs_documents = True
 
-    def __init__(self, job: Job, model: GPT) -> None:
-        super().__init__(job, model)
-        self.frozen = Plain(job, model)
+    def __init__(self, job: Job, model: GPT, distributions: bool = False) -> None:
+        super().__init__(job, model, distributions)
+        self.frozen = Plain(job, model, distributions)
         self.frozen_stride = job.cfg.eval_seq_len // 2
         self.rows = min(job.cfg.ttt_batch_size, self.frozen.rows)
         self.how = Pass(last=job.cfg.ttt_chunk_size)
@@ -1507,26 +1577,38 @@ class Lora(Evaluator):
 
     def score(self, card: Scorecard) -> int:
         world = self.job.world
-        budget = Budget(self.job, self.frozen)
+        budget = self.budget
+        documents = split_documents(card.tokens, self.model.bos_id)
+        shares = [[span for span in documents if span.start in stage][world.rank :: world.size] for stage in card.stages]
         adapted = with_adapters(self.model, self.cfg, self.rows)
-        waiting = deque(split_documents(card.tokens, self.model.bos_id)[world.rank :: world.size])
-        active: list[Window] = []
-        total = later = self.frozen_windows(waiting)
-        while waiting and not active and budget.allows_step(later):
-            documents = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
-            later -= self.frozen_windows(documents)
-            for active in self.adapt(adapted, card, documents):
-                left = later + self.frozen_windows(active)
-                self.job.log.progress("lora evaluation", 1 - left / total)
-                if not budget.allows_step(left):
-                    break
-        rest = [*active, *waiting]
-        windows = [window for span in rest for window in plan_windows(span, self.frozen.length, self.frozen_stride)]
-        self.frozen.score_windows(card, windows)
-        return int(world.gather_numbers(sum(span.end - span.first for span in rest)).sum())
+        total = later = sum(map(self.count_windows, shares))
+        unadapted = 0
+        for stage, share in zip(card.stages, shares):
+            waiting = deque(share)
+            active: list[Window] = []
+            while waiting and not active and budget.allows_step(later, card.seconds_owed()):
+                documents = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
+                later -= self.count_windows(documents)
+                for active in self.adapt(adapted, card, documents):
+                    left = later + self.count_windows(active)
+                    self.job.log.progress("lora evaluation", 1 - left / total)
+                    if not budget.allows_step(left, card.seconds_owed()):
+                        break
+            later -= self.count_windows(waiting)
+            unadapted += self.score_frozen(card, [*active, *waiting])
+            card.end_stage(stage)
+        return int(world.gather_numbers(unadapted).sum())
 
-    def frozen_windows(self, spans: Iterable[Window]) -> int:
+    def score_frozen(self, card: Scorecard, spans: list[Window]) -> int:
+        windows = [window for span in spans for window in plan_windows(span, self.frozen.length, self.frozen_stride)]
+        self.frozen.score_windows(card, windows)
+        return sum(span.end - span.first for span in spans)
+
+    def count_windows(self, spans: Iterable[Window]) -> int:
         return sum((span.end - span.first) // self.frozen_stride + 1 for span in spans)
+
+    def frozen_windows(self, tokens: np.ndarray) -> int:
+        return self.count_windows(split_documents(tokens, self.model.bos_id))
 
     def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
         """Score a chunk of each document, then take a step. After each, yield what is left of the documents."""
@@ -1542,20 +1624,20 @@ class Lora(Evaluator):
             length = min(reach, cfg.eval_seq_len)
             windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
             rows = max(len(windows), min(2, self.rows))  # A single row would need a graph of its own.
-            losses = self.batch_losses(adapted, window_batch(adapted, card.tokens, windows, rows, length))
-            card.add(losses, windows, length - size)  # Score first: only scored targets may be learned from.
-            losses.mean(1).sum().backward()
+            prediction = self.predict(adapted, window_batch(adapted, card.tokens, windows, rows, length))
+            card.add(prediction, windows, length - size)  # Score first: only scored targets may be learned from.
+            prediction.losses.mean(1).sum().backward()
             adam.step()
             adam.zero_grad()
             # Longest first, so the documents that go on keep their rows.
             spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
             yield spans
 
-    def batch_losses(self, adapted: GPT, batch: Batch) -> Tensor:
+    def predict(self, adapted: GPT, batch: Batch) -> Prediction:
         for tensor, dim in itertools.product((batch.inputs, batch.targets), (0, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
         # The chunked back end loops over the length in Python, which would mean a graph for each length.
-        return compiled(token_losses, self.cfg.compile and self.cfg.attention != "chunked")(adapted, batch, self.how)
+        return self.run_graph(adapted, batch, self.cfg.compile and self.cfg.attention != "chunked")
 
     def work(self, tokens: np.ndarray) -> float:
         size = self.cfg.ttt_chunk_size
@@ -1579,39 +1661,440 @@ class Lora(Evaluator):
         return tokens
 
     def scoring_graph(self) -> ScoringGraph:
-        adapted = with_adapters(
-            self.model, self.cfg, self.rows
-        )  # Its adapters add nothing, but they read one position.
-        losses = functools.partial(self.batch_losses, adapted)
-        return ScoringGraph(adapted, self.rows, self.cfg.eval_seq_len, self.how, losses)
+        # Its adapters add nothing, but they read one position.
+        adapted = with_adapters(self.model, self.cfg, self.rows)
+        predict = functools.partial(self.predict, adapted)
+        return ScoringGraph(adapted, self.rows, self.cfg.eval_seq_len, self.how, predict)
+
+
+class MixedScorecard(Scorecard):
+    """Enters the mixer's loss for each target, and keeps the model's own beside it."""
+
+    def __init__(self, inner: Plain | Lora, tokens: np.ndarray) -> None:
+        job = inner.job
+        super().__init__(tokens, job.world)
+        self.log = job.log
+        self.budget = inner.budget
+        self.unmixed = torch.zeros_like(self.nats)
+        self.windows_per_target = inner.frozen_windows(tokens) / len(self.nats)
+        self.mixed = self.passed_over = 0  # Targets of this rank.
+        self.steps = 0
+        self.seconds = {"mixing": 0.0, "learning": 0.0}
+        with self.timed("mixing"):
+            self.mixer = Mixer(job, tokens, inner.model.bos_id)
+        self.stages = self.mixer.stages
+
+    @contextmanager
+    def timed(self, part: str) -> Iterator[None]:
+        start = self.world.now()
+        yield
+        self.seconds[part] += self.world.now() - start
+
+    def share(self, windows: list[Window], stage: range) -> list[Window]:
+        """Whole documents, since the counts run along each. A target keeps the context that it has unmixed."""
+        cuts = next_edges(self.mixer.edges, np.linspace(stage.start, stage.stop, self.world.size + 1))
+        low, high = cuts[self.world.rank : self.world.rank + 2]
+        touching = (window for window in windows if window.first < high and low < min(window.end, high))
+        return [Window(start, max(first, low), min(end, high)) for start, first, end in touching]
+
+    def targets_left(self) -> float:
+        return max(0, len(self.nats) / self.world.size - self.mixed - self.passed_over)
+
+    def seconds_owed(self) -> float:
+        owed = 1.25 * self.targets_left() * self.seconds["mixing"] / max(1, self.mixed)
+        return min(owed, self.budget.limit / 4)  # The first, small batches make for a wild estimate.
+
+    def in_time(self, reserve: float) -> bool:
+        """Counts with a gap would mislead, so a mixer that has stopped stays so."""
+        return not self.passed_over and self.budget.allows_step(self.targets_left() * self.windows_per_target, reserve)
+
+    def add(self, prediction: Prediction, windows: Sequence[Window], skipped: int = 0) -> None:
+        super().add(prediction, windows, skipped)
+        assert prediction.log_probs is not None
+        length = prediction.log_probs.size(1)
+        positions = np.concatenate([np.arange(first, end) for _, first, end in windows])
+        shifts = [row * length - skipped - window.start for row, window in enumerate(windows)]
+        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])
+        where = send(torch.from_numpy(positions), self.world.device)
+        self.unmixed[where] = self.nats[where]
+        if self.in_time(reserve=0):
+            with self.timed("mixing"):
+                self.nats[where] = self.mixer.score(prediction.log_probs.flatten(0, 1), rows, positions)
+            self.mixed += len(positions)
+        else:
+            self.passed_over += len(positions)
+
+    def end_stage(self, stage: range) -> None:
+        """Every loss of the stage is entered by now, on every rank, and only now may the mixer learn from them."""
+        if stage is not self.stages[-1] and self.world.gather_numbers(self.in_time(self.seconds_owed())).all():
+            steps = self.mixer.learn(stage)
+            with self.timed("learning"):
+                for _ in steps:
+                    self.steps += 1
+                    if not self.in_time(self.seconds_owed()):
+                        break
+
+    def close(self) -> Tensor:
+        self.world.sum(self.unmixed)
+        passed_over, steps, mixing, learning = self.world.gather_numbers(
+            self.passed_over, self.steps, *self.seconds.values()
+        ).T
+        planned = sum(self.mixer.steps.values())
+        self.log(f"mixer: steps:{steps.min():.0f}/{planned} mixing:{mixing.max():.1f}s learning:{learning.max():.1f}s")
+        if passed_over.any() or steps.min() < planned:
+            self.log.warn(
+                f"the mixer stopped early to meet MAX_EVAL_SECONDS: it left out {planned - steps.min():.0f} steps, "
+                f"and {passed_over.sum():.0f} targets were scored without it."
+            )
+        return super().close()
+
+
+class Mixed(Evaluator):
+    """The run's evaluation, with the mixer between the model's distributions and the score."""
+
+    label = "mixer"
+    remedy = "It will stop adapting and mixing early. Lower MIXER_CANDIDATES"
+    graphs = Lora.graphs + 1
+
+    def __init__(self, job: Job, model: GPT) -> None:
+        super().__init__(job, model)
+        self.inner: Any = EVALUATORS[model_mode(job.cfg)](job, model, distributions=True)
+
+    @staticmethod
+    def fault(cfg: Config) -> str:
+        if model_mode(cfg) == "sgd":
+            return "the mixer needs each document on one rank, and TTT_MODE=sgd splits them. Set TTT_MODE=lora."
+        if min(cfg.mixer_learn_at, default=0) < 1:
+            return "MIXER_LEARN_AT must list counts of targets, each at least 1."
+        return EVALUATORS[model_mode(cfg)].fault(cfg)
+
+    def scorecard(self, tokens: np.ndarray) -> Scorecard:
+        return MixedScorecard(self.inner, tokens)
+
+    def score(self, card: Scorecard) -> int:
+        return self.inner.score(card)
+
+    def work(self, tokens: np.ndarray) -> float:
+        return self.work_in(plan_stages(self.cfg, document_edges(tokens, self.model.bos_id)), tokens)
+
+    def work_in(self, stages: list[range], tokens: np.ndarray) -> float:
+        return sum(self.inner.work(tokens[stage.start : stage.stop + 1]) for stage in stages)
+
+    def projection(self, rehearsed: Any, seconds: float, cfg: Config, val: np.ndarray) -> float:
+        """The model's time follows its work, the mixing the targets, and the learning the steps."""
+        stages = plan_stages(cfg, document_edges(val, self.model.bos_id))
+        mixing, learning = rehearsed.seconds.values()
+        model = (seconds - mixing - learning) * self.work_in(stages, val) / self.work(rehearsed.tokens)
+        mixing *= len(val) / self.job.world.size / max(1, rehearsed.mixed)
+        return model + mixing + learning * sum(plan_learning(cfg, stages)[1].values()) / max(1, rehearsed.steps)
+
+    def rehearsal_tokens(self) -> np.ndarray:
+        """A first document to learn from, and then the evaluation's own text."""
+        bos_id = self.model.bos_id
+        opening = random_tokens(self.cfg, bos_id, MIXER_SPAN, 0)
+        return np.r_[opening, max(bos_id, 0), self.inner.rehearsal_tokens()[1:]]
+
+    def scoring_graph(self) -> ScoringGraph:
+        tokens = random_tokens(self.cfg, self.model.bos_id, 3, 0)
+        batch = make_batch(*cut_sequences(tokens[None], 2), self.model.mask_id, self.job.world.device)
+        with torch.no_grad():
+            ours, _ = token_distributions(self.model, batch, Pass())
+            differ = (ours - token_losses(self.model, batch, Pass())).abs().max() > LEAK_TOLERANCE
+        need(not differ, "`token_losses` was edited. Make the same edit in `token_distributions`, for the mixer.")
+        return self.inner.scoring_graph()
 
 
 FROZEN: dict[str, type[Plain]] = {"plain": Plain, "sliding": Sliding, "stream": Stream}  # By EVAL_MODE.
-EVALUATORS: dict[str, type[Evaluator]] = {**FROZEN, "sgd": Sgd, "lora": Lora}  # And by TTT_MODE.
+EVALUATORS: dict[str, type[Evaluator]] = {**FROZEN, "sgd": Sgd, "lora": Lora, "mixer": Mixed}  # And by TTT_MODE.
+
+
+def model_mode(cfg: Config) -> str:
+    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
 
 
 def final_mode(cfg: Config) -> str:
-    return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
+    return "mixer" if cfg.mixer_enabled else model_mode(cfg)
 
 
 def reported_modes(cfg: Config) -> list[str]:
     return list(dict.fromkeys(["plain", final_mode(cfg)]))
 
 
+def filled_scorecard(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Scorecard:
+    evaluator = EVALUATORS[mode](job, model)
+    card = evaluator.scorecard(tokens)
+    if frozen := evaluator.score(card):
+        job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
+    card.close()
+    return card
+
+
 def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor:
     """The nats of every target, on every rank. `mode` is a key of EVALUATORS."""
-    card = Scorecard(tokens, job.world)
-    if frozen := EVALUATORS[mode](job, model).score(card):
-        job.log.warn(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
-    return card.close()
+    return filled_scorecard(job, model, tokens, mode).nats
 
 
 def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
     start = job.world.now()
-    losses = target_losses(job, model, data.val, mode)
-    nats = losses.sum(dtype=torch.float64).item()
-    need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
-    return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
+    card = filled_scorecard(job, model, data.val, mode)
+
+    def score_of(losses: Tensor) -> Score:
+        nats = losses.sum(dtype=torch.float64).item()
+        need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
+        return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), job.world.now() - start)
+
+    unmixed = score_of(card.unmixed) if isinstance(card, MixedScorecard) else None
+    return score_of(card.nats)._replace(unmixed=unmixed)
+
+
+# ---- Mixer -----------------------------------------------------------------------------------------------------------
+# A small model under-uses what it has just read. So count how often each token came, how often the model expected it,
+# and what followed the present context before, and let a tiny network turn that into a correction. It is given the
+# model's distributions and the tokens, and nothing else. Where each rule of the challenge is kept:
+#   Causal        `Tallies.weights` and `Matches.find` admit only positions s < t, whose targets are inputs by t.
+#   Normalised    `Mixer.score_tile` takes a softmax over the whole vocabulary, and then looks up the target.
+#   Score first   The network is fixed within a stage. `Mixer.learn` reads only stages that are wholly scored.
+#   Stream order  A stage is a run of documents in the order of the stream.
+# Shapes: N positions of a tile, K candidates, L lookups, M matches of each.
+
+MIXER_SPAN = 1024  # Tokens that stand in for a document in data that marks none.
+MIXER_BATCH = 256  # Targets in a step.
+DECAYS = (0, 1 / 128, 1 / 16)  # A tally weighs position s by exp(-decay * (t - s)).
+DOCUMENT_ORDERS = (1, 2)  # Lengths of the contexts that are looked up in the document so far.
+STORE_ORDERS = (1, 2, 3, 6)  # And in earlier documents.
+MATCHES = 32  # The latest ones that a lookup returns.
+HISTORY = 16  # Last tokens by which a match is compared with the present.
+POSITIONS = 2**28  # The low bits of a key of the index hold a position, and the rest a context's hash.
+
+
+def document_edges(tokens: np.ndarray, bos_id: int) -> np.ndarray:
+    """The first target of each document, and then the number of targets."""
+    targets = len(tokens) - 1
+    starts = np.flatnonzero(tokens == bos_id) if bos_id >= 0 else np.arange(0, targets, MIXER_SPAN)
+    return np.unique(np.r_[0, starts, targets])
+
+
+def document_starts(edges: np.ndarray, positions: np.ndarray) -> np.ndarray:
+    return edges[edges.searchsorted(positions, side="right") - 1]
+
+
+def next_edges(edges: np.ndarray, positions: Iterable[float]) -> list[int]:
+    return edges[edges.searchsorted([min(position, int(edges[-1])) for position in positions])].tolist()
+
+
+def plan_stages(cfg: Config, edges: np.ndarray) -> list[range]:
+    """The runs of targets between which the mixer learns."""
+    ends = sorted(set(next_edges(edges, [0, *cfg.mixer_learn_at, math.inf])))
+    return [range(first, end) for first, end in itertools.pairwise(ends)]
+
+
+def plan_learning(cfg: Config, stages: list[range]) -> tuple[np.ndarray, dict[range, int]]:
+    """The targets that are kept to learn from, an even sample of each stage but the last, and the steps after each."""
+    most = cfg.mixer_steps * MIXER_BATCH // 2
+    kept = np.zeros(0, int)
+    steps = {}
+    for stage in stages[:-1]:
+        kept = np.r_[kept, np.arange(stage.start, stage.stop, math.ceil(len(stage) / most))]
+        steps[stage] = min(cfg.mixer_steps, math.ceil(3 * len(kept) / MIXER_BATCH))  # Three epochs.
+    return kept, steps
+
+
+class Tallies:
+    """Decaying sums over the document so far. Within a tile they are a product, and between tiles they are carried."""
+
+    def __init__(self, edges: np.ndarray, upload: Callable[[Any], Tensor]) -> None:
+        self.edges = edges
+        self.upload = upload
+        self.decays = upload(np.float32(DECAYS))[:, None, None]
+        self.carried: dict[int, tuple[int, Tensor]] = {}  # By open document: its last position, and the sums with it.
+
+    def weights(self, queries: np.ndarray, sources: Any) -> Tensor:
+        """[decays, queries, sources], and zero unless the source is earlier in the query's own document."""
+        t, start = self.upload([queries, document_starts(self.edges, queries)])[..., None]
+        s = self.upload(sources)
+        return torch.where((start <= s) & (s < t), torch.exp(self.decays * (s - t)), 0)
+
+    def advance(self, positions: np.ndarray, values: Tensor) -> Tensor:
+        """The sums [decays, N, any] of values [N, any] before each position."""
+        sums = self.weights(positions, positions) @ values
+        starts = document_starts(self.edges, positions)
+        last_rows = np.flatnonzero(np.diff(starts, append=-1))
+        if carried := [self.carried.pop(start) for start in starts[last_rows] if start in self.carried]:
+            sources, earlier = zip(*carried)
+            sums.baddbmm_(self.weights(positions, sources), torch.stack(earlier, 1))
+        still_open = last_rows[document_starts(self.edges, positions[last_rows] + 1) == starts[last_rows]]
+        rows = self.upload(still_open)
+        totals = (sums[:, rows] + values[rows]).unbind(1)
+        self.carried.update(zip(starts[still_open], zip(positions[still_open], totals)))
+        return sums
+
+
+class Matches:
+    """Finds the latest earlier positions that end in the same few tokens as the present one."""
+
+    def __init__(self, tokens: Tensor, orders: Sequence[int]) -> None:
+        device = tokens.device
+        self.histories = F.pad(tokens, (HISTORY - 1, 0)).unfold(0, HISTORY, 1)  # Row t ends in token t.
+        self.in_store = torch.arange(len(orders), device=device)[:, None] >= len(DOCUMENT_ORDERS)
+        self.keys = tokens.new_empty(len(orders), len(tokens))
+        self.index = torch.empty_like(self.keys)  # Sorted once, so it holds the future too, which `find` leaves out.
+        for row, order in enumerate(orders):
+            hashes = torch.zeros_like(tokens)
+            for back in range(1, order + 1):
+                hashes = (hashes + self.histories[:, -back] + 1) * 0x2545F4914F6CDD1D  # It wraps around.
+            self.keys[row] = (hashes & -POSITIONS) + torch.arange(len(tokens), device=device)
+            self.index[row] = self.keys[row].sort().values
+
+    def find(self, t: Tensor, start: Tensor) -> tuple[Tensor, Tensor]:
+        """Positions [L, N, M], and which are matches: from the document's start up to t, or in the store before it."""
+        context = self.keys[:, t] - t
+        low = torch.searchsorted(self.index, context + torch.where(self.in_store, 0, start))
+        high = torch.searchsorted(self.index, context + torch.where(self.in_store, start, t))
+        places = high[..., None] - 1 - torch.arange(MATCHES, device=t.device)
+        found = places >= low[..., None]
+        keys = self.index.gather(1, places.clamp_min(0).flatten(1)).view_as(places)
+        return keys % POSITIONS * found, found
+
+    def likeness(self, t: Tensor, s: Tensor) -> Tensor:
+        """How many of the last tokens at each match are those at t."""
+        return (self.histories[s] == self.histories[t, None]).sum(-1)
+
+
+class Evidence(NamedTuple):
+    """What the network is told. The constants that make it only bring each number near to zero and one."""
+
+    features: Tensor  # [N, K, any], of each candidate.
+    context: Tensor  # [N, any], of the position.
+
+
+def model_evidence(log_p: Tensor, candidates: Tensor, age: Tensor) -> Evidence:
+    own = log_p.gather(1, candidates).clamp_min(-40)
+    entropy = -torch.linalg.vecdot(log_p.exp(), log_p)
+    features = torch.stack([0.25 * own + 1.5, 2 * own.exp()], 2)
+    return Evidence(features, torch.stack([0.5 * entropy - 1.3, 0.5 * age.log1p() - 2.7], 1))
+
+
+def tally_features(tallies: Tensor, candidates: Tensor) -> Tensor:
+    """At each decay: how much oftener a candidate came than expected, and the model's mean loss when it did."""
+    chosen = tallies.gather(3, candidates[:, None].expand(*tallies.shape[:3], -1))
+    expected, observed, surprise = chosen.permute(2, 1, 3, 0)
+    return torch.cat([((observed + 0.5) / (expected + 0.5)).log(), 0.25 * surprise / (observed + 0.01)], 2)
+
+
+def match_features(followers: Tensor, found: Tensor, likeness: Tensor, candidates: Tensor) -> Tensor:
+    """For each lookup: the matches that a candidate followed, counted plainly and by their likeness."""
+    weights = torch.stack([found, 0.1 * likeness**2 * found], 3)
+    counts = (candidates[..., None] == followers[:, :, None]).float() @ weights
+    return counts.permute(1, 2, 0, 3).flatten(2).log1p()
+
+
+def nominate(p: Tensor, tallies: Tensor, followers: Tensor, found: Tensor, count: int) -> Tensor:
+    """The tokens whose probability is likeliest to be too low, which are the ones worth correcting."""
+    expected, observed, _ = tallies[0].unbind(1)
+    merit = (observed + 0.003).div_(expected + 0.01).square_().mul_(p)
+    # A row's votes are all equal or zero, so the order in which a GPU adds them changes nothing.
+    for tokens, votes in zip(followers, 2 * found / (found.sum(2, keepdim=True) + 1)):
+        merit.scatter_add_(1, tokens, votes)
+    return merit.topk(count, sorted=False).indices
+
+
+class MixerNetwork(nn.Module):
+    """From evidence to a change [N, K] in each candidate's logit, which is zero until it has learned."""
+
+    def __init__(self, features: int, context: int, width: int) -> None:
+        super().__init__()
+        self.up = nn.Linear(features, width, bias=False)
+        self.context = nn.Linear(context, width)
+        self.down = filled(0, width)
+        self.direct = filled(0, features)
+
+    def forward(self, features: Tensor, context: Tensor) -> Tensor:
+        hidden = (self.up(features) + self.context(context)[:, None]).relu_()
+        return hidden @ self.down + 0.3 * (features @ self.direct)
+
+
+class Mixer:
+    """Scores the targets of one stream, stage by stage. Each document must be scored in order, and by one rank."""
+
+    def __init__(self, job: Job, tokens: np.ndarray, bos_id: int) -> None:
+        cfg = self.cfg = job.cfg
+        self.world = job.world
+        device = job.world.device
+        self.tile = 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
+        self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or 2**62)
+        self.edges = document_edges(tokens, bos_id)
+        self.stages = plan_stages(cfg, self.edges)
+        self.kept, self.steps = plan_learning(cfg, self.stages)
+        self.tokens = self.upload(tokens.astype(np.int32)).long()
+        self.tallies = Tallies(self.edges, self.upload)
+        self.matches = Matches(self.tokens, DOCUMENT_ORDERS + STORE_ORDERS * cfg.mixer_store)
+        features, context = self.evidence_sizes()
+        with torch.random.fork_rng(devices=[]):
+            torch.default_generator.manual_seed(cfg.seed)
+            self.network = MixerNetwork(features, context, cfg.mixer_width).to(device)
+        self.adam = torch.optim.AdamW(self.network.parameters(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
+        # For each kept target: the evidence, the model's logits of the candidates and of all else, and which came.
+        shapes = [(self.candidates, features), (context,), (self.candidates + 1,), (self.candidates + 1,)]
+        self.lessons = [torch.zeros(len(self.kept), *shape, dtype=torch.half, device=device) for shape in shapes]
+
+    def evidence_sizes(self) -> tuple[int, int]:
+        lookups = len(self.matches.index)
+        return 2 + 2 * len(DECAYS) + 2 * lookups, 2 + lookups
+
+    def upload(self, values: Any) -> Tensor:
+        return send(torch.from_numpy(np.asarray(values)), self.world.device)
+
+    @torch.no_grad()
+    def score(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> Tensor:
+        """The nats at these positions, whose distributions are these rows of log_probs [any, V]."""
+        tiles = [slice(at, at + self.tile) for at in range(0, len(positions), self.tile)]
+        return torch.cat([self.score_tile(log_probs[self.upload(rows[tile])], positions[tile]) for tile in tiles])
+
+    def score_tile(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
+        candidates, evidence = self.observe(log_p, positions)
+        log_q = log_p.scatter_add(1, candidates, self.network(*evidence)).log_softmax(1)
+        targets = self.tokens[self.upload(positions + 1), None]
+        self.keep(positions, evidence, log_p.gather(1, candidates), candidates == targets)
+        return -log_q.gather(1, targets)[:, 0]
+
+    def observe(self, log_p: Tensor, positions: np.ndarray) -> tuple[Tensor, Evidence]:
+        """The candidates and their evidence. A position's target counts only towards those of later positions."""
+        t, start = self.upload([positions, document_starts(self.edges, positions)])
+        p = log_p.exp()
+        came = torch.zeros_like(p).scatter_(1, self.tokens[t + 1, None], 1.0)
+        tallies = self.tallies.advance(positions, torch.cat([p, came, -log_p * came], 1)).unflatten(2, (3, -1))
+        s, found = self.matches.find(t, start)
+        followers = self.tokens[s + 1] * found
+        candidates = nominate(p, tallies, followers, found, self.candidates)
+        own = model_evidence(log_p, candidates, t - start)
+        matched = match_features(followers, found, self.matches.likeness(t, s), candidates)
+        features = torch.cat([own.features, tally_features(tallies, candidates), matched], 2)
+        return candidates, Evidence(features, torch.cat([own.context, 0.5 * found.sum(2).log1p().T], 1))
+
+    def keep(self, positions: np.ndarray, evidence: Evidence, log_p: Tensor, came: Tensor) -> None:
+        """Note what `learn` will need of these targets, if they are in its sample."""
+        slots = self.kept.searchsorted(positions)
+        rows = np.flatnonzero(self.kept.searchsorted(positions, side="right") > slots)
+        if len(rows):
+            rest = (1 - log_p.exp().sum(1, keepdim=True)).clamp_min(1e-6).log()
+            lesson = [*evidence, torch.cat([log_p, rest], 1), torch.cat([came, ~came.any(1, keepdim=True)], 1)]
+            row, slot = self.upload([rows, slots[rows]])
+            for table, part in zip(self.lessons, lesson):
+                table[slot] = part[row].half()
+
+    def learn(self, stage: range) -> Iterator[None]:
+        """Pool the lessons of a stage that is scored. Then take steps on all so far, the same on every rank."""
+        first, end = self.kept.searchsorted([stage.start, stage.stop])
+        for table in self.lessons:
+            self.world.sum(table[first:end])
+        batches = np.random.default_rng([self.cfg.seed, end]).integers(end, size=(self.steps[stage], MIXER_BATCH))
+        for step, rows in enumerate(self.upload(batches)):
+            features, context, log_p, came = (table[rows].float() for table in self.lessons)
+            self.adam.param_groups[0]["lr"] = self.cfg.mixer_lr * min((step + 1) / 10, 1 - step / len(batches))
+            F.cross_entropy(log_p + F.pad(self.network(features, context), (0, 1)), came).backward()
+            self.adam.step()
+            self.adam.zero_grad()
+            yield
 
 
 # ---- Export ----------------------------------------------------------------------------------------------------------
@@ -3126,7 +3609,7 @@ class Dataset:
         built_with = self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
         need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
         need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
-        by_document = cfg.doc_mask or EVALUATORS[final_mode(cfg)].needs_documents
+        by_document = cfg.doc_mask or EVALUATORS[model_mode(cfg)].needs_documents
         need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
         return tokenizer
 
@@ -4208,8 +4691,9 @@ def inert_knobs(cfg: Config) -> dict[str, str]:
         (not cfg.ttt_enabled, "TTT_ENABLED=0", "ttt_[!e]* ttt_epochs"),
         (cfg.ttt_mode == "lora", "TTT_MODE=lora", "ttt_lr ttt_momentum ttt_epochs ttt_chunk_tokens"),
         (cfg.ttt_mode == "sgd", "TTT_MODE=sgd", "ttt_*lora* ttt_beta2 ttt_weight_decay ttt_*_size"),
-        (final_mode(cfg) == "lora", "LoRA has windows of its own", "eval_mode eval_stride"),
+        (model_mode(cfg) == "lora", "LoRA has windows of its own", "eval_mode eval_stride"),
         (cfg.eval_mode != "sliding", f"EVAL_MODE={cfg.eval_mode}", "eval_stride"),
+        (not cfg.mixer_enabled, "MIXER_ENABLED=0", "mixer_*"),
         (not cfg.num_loops, "NUM_LOOPS=0", "loop_* enable_looping_at"),
         (not cfg.ve_enabled, "VE_ENABLED=0", "ve_layers ve_dim"),
         (not cfg.bigram_vocab_size, "BIGRAM_VOCAB_SIZE=0", "bigram_dim"),

@@ -1,0 +1,117 @@
+"""Measure what the count mixer gains on a model, beside a control that sees no counts.
+
+  golf bench mixer logs/frontier_s1337/model.bin --data data/datasets/fineweb10B_sp1024
+  MIXER_STORE=1 golf bench mixer distilbert/distilgpt2 --text val.jsonl
+
+Both learn from nothing, in stream order, from one pass of the model. Gains are in bits per byte, with their standard
+errors over documents. The MIXER_* variables apply, and for a model of ours EVAL_* and TTT_* too.
+"""
+
+import argparse
+import math
+from collections.abc import Iterator
+from pathlib import Path
+
+import numpy as np
+import torch
+from torch import Tensor
+
+import train_gpt as gpt
+from golf.bench.mixer_subjects import Subject, load_subject
+from golf.bench.timing import report
+from golf.console import add_json_flag, positive
+from golf.data.build.inputs import FORMATS
+from golf.errors import UserError
+
+
+def add_arguments(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("model", help="a model.bin or weights.pt, or a Hugging Face model's name or folder")
+    parser.add_argument("--documents", type=positive, help="score only so many, from the start (default: all)")
+    ours = parser.add_argument_group("for a model of ours")
+    ours.add_argument("--data", type=Path, help="folder of shards (default: the recipe's)")
+    ours.add_argument("--tokenizer", type=Path, help="its tokenizer (default: the data set's)")
+    theirs = parser.add_argument_group("for a Hugging Face model")
+    theirs.add_argument("--text", type=Path, help="the documents, in any form that `golf data build` reads")
+    theirs.add_argument("--format", choices=FORMATS, help="of that file (default: told from its name)")
+    theirs.add_argument("--text-field", help="the field of its records that holds the text")
+    theirs.add_argument("--separator", help="the text between the documents of a plain text file")
+    theirs.add_argument("--length", type=positive, default=1023, help="tokens kept of each document (default: 1023)")
+    add_json_flag(parser)
+
+
+class Control(gpt.Mixer):
+    """The same network and training, told only what the model says. All that it can do is calibrate."""
+
+    def evidence_sizes(self) -> tuple[int, int]:
+        return 2, 2
+
+    def observe(self, log_p: Tensor, positions: np.ndarray) -> tuple[Tensor, gpt.Evidence]:
+        candidates = log_p.topk(self.candidates, sorted=False).indices
+        age = self.upload(positions - gpt.document_starts(self.edges, positions))
+        return candidates, gpt.model_evidence(log_p, candidates, age)
+
+
+class Comparison(gpt.Mixer):
+    """A mixer that passes all it is given to a control too, and notes every loss."""
+
+    def __init__(self, job: gpt.Job, tokens: np.ndarray, bos_id: int) -> None:
+        super().__init__(job, tokens, bos_id)
+        self.control = Control(job, tokens, bos_id)
+        self.nats = {name: torch.zeros(len(tokens) - 1, device=job.world.device) for name in ("model", "control", "mixer")}
+
+    def score_tile(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
+        t = self.upload(positions)
+        self.nats["model"][t] = -log_p.gather(1, self.tokens[t + 1, None])[:, 0]
+        self.nats["control"][t] = self.control.score_tile(log_p, positions)
+        self.nats["mixer"][t] = super().score_tile(log_p, positions)
+        return self.nats["mixer"][t]
+
+    def learn(self, stage: range) -> Iterator[None]:
+        return (None for _ in zip(super().learn(stage), self.control.learn(stage), strict=True))
+
+
+def ratio_and_error(nats: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
+    """Bits per byte from each document's nats and bytes, and the standard error of that ratio."""
+    bits = nats / math.log(2)
+    ratio = bits.sum() / sizes.sum()
+    variance = len(bits) * np.var(bits - ratio * sizes, ddof=1)
+    return float(ratio), float(math.sqrt(variance) / sizes.sum())
+
+
+def compare(subject: Subject, mixer: Comparison) -> Iterator[gpt.Json]:
+    def by_document(values: np.ndarray) -> np.ndarray:
+        return np.add.reduceat(values * subject.counted, mixer.edges[:-1], dtype=float)
+
+    sizes = by_document(subject.sizes)
+    nats = {name: by_document(losses.cpu().numpy()) for name, losses in mixer.nats.items()}
+    for name in nats:
+        row: gpt.Json = {"scored_by": name, "bpb": round(ratio_and_error(nats[name], sizes)[0], 5)}
+        for rival in ("model", "control"):
+            gain, error = ratio_and_error(nats[rival] - nats[name], sizes)
+            is_later = list(nats).index(name) > list(nats).index(rival)
+            row[f"gain_over_{rival}"] = round(gain, 5) if is_later else None
+            row[f"error_over_{rival}"] = round(error, 5) if is_later else None
+        yield row
+
+
+def run(args: argparse.Namespace) -> int:
+    subject = load_subject(args)
+    job = subject.job
+    mixer = Comparison(job, subject.tokens, subject.bos_id)
+    if len(mixer.stages) < 2:
+        raise UserError(
+            f"the mixer would never learn: no document starts after target {min(job.cfg.mixer_learn_at)}. "
+            "Give more documents, or lower MIXER_LEARN_AT."
+        )
+    start = job.world.now()
+    subject.score(mixer)
+    figures = {
+        "documents": len(mixer.edges) - 1,
+        "targets": int(subject.counted.sum()),
+        "bytes": round(float(subject.sizes.sum())),
+        "evaluation": subject.evaluation,
+        "settings": {name: value for name, value in vars(job.cfg).items() if name.startswith("mixer_")},
+        "seconds": round(job.world.now() - start, 1),
+    }
+    report(args, job.world, list(compare(subject, mixer)), **figures)
+    return 0

@@ -1,0 +1,123 @@
+"""The models that `golf bench mixer` measures on, behind one interface: ours, and one that we did not train."""
+
+import argparse
+import itertools
+import os
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from tqdm import tqdm
+
+import train_gpt as gpt
+from golf.bench.timing import local_job
+from golf.data.build.documents import Reader
+from golf.data.build.inputs import find_inputs
+from golf.errors import UserError, require
+
+ALWAYS = {"MIXER_ENABLED": "1", "MAX_EVAL_SECONDS": "0"}
+
+
+@dataclass
+class Subject:
+    job: gpt.Job
+    tokens: np.ndarray
+    bos_id: int
+    sizes: np.ndarray  # The bytes of each target.
+    counted: np.ndarray  # Whether each target is part of the figures.
+    evaluation: str
+    score: Callable[[gpt.Mixer], None]  # Takes a mixer through all the stages.
+
+
+def _own_model(args: argparse.Namespace, path: Path) -> Subject:
+    saved = gpt.read_model(path)
+    given = {"DATA_PATH": args.data, "TOKENIZER_PATH": args.tokenizer, "START_FROM": path}
+    env = {**os.environ, **ALWAYS, **{name: str(value) for name, value in given.items() if value}}
+    cfg = gpt.Config.from_env(env, saved["config"])
+    data = gpt.Dataset(cfg, gpt.Log(silent=True))
+    if saved["tokenizer"]["sha256"] != data.tokenizer.sha256:
+        raise UserError(f"{path} needs the tokenizer {saved['tokenizer']['name']}. Give its data with --data.")
+    job = gpt.fit_machine(replace(local_job({}), cfg=replace(cfg, vocab_size=data.tokenizer.vocab_size)))
+    bos_id = data.tokenizer.bos_id
+    model = gpt.build_model(job, bos_id)
+    gpt.set_weights(gpt.saved_weights(model), saved["weights"])
+    edges = gpt.document_edges(data.val, bos_id)[: args.documents and args.documents + 1]
+    tokens = data.val[: edges[-1] + 1]
+    spelt = data.tokenizer.target_bytes(data.val)
+    sizes = spelt[: edges[-1]] * (data.val_bytes / spelt.sum())  # A sidecar may count otherwise than the tokens spell.
+
+    def score(mixer: gpt.Mixer) -> None:
+        evaluator = gpt.Mixed(job, model)
+        card = gpt.MixedScorecard(evaluator.inner, tokens)
+        card.mixer = mixer
+        evaluator.score(card)
+        card.close()
+
+    return Subject(job, tokens, bos_id, sizes, np.ones(len(sizes), bool), gpt.model_mode(cfg), score)
+
+
+def _read_texts(args: argparse.Namespace) -> list[str]:
+    inputs = find_inputs([args.text], args.format, Path(os.devnull))
+    documents = (text for text in Reader(args.text_field, args.separator).read(inputs) if text.strip())
+    texts = [text.decode() for text in itertools.islice(documents, args.documents)]
+    if not texts:
+        raise UserError(f"{args.text} holds no text. Give a file of documents.")
+    return texts
+
+
+def _open_pretrained(name: str, length: int) -> tuple[Any, Any]:
+    transformers = require("transformers", "bench")
+    transformers.logging.disable_progress_bar()
+    try:
+        tokenizer = transformers.AutoTokenizer.from_pretrained(name, clean_up_tokenization_spaces=False)
+        model = transformers.AutoModelForCausalLM.from_pretrained(name).float().eval()
+    except (OSError, ValueError) as error:
+        raise UserError(f"{name} is neither a model.bin nor a Hugging Face model ({gpt.first_line(error)}).") from None
+    if tokenizer.eos_token_id is None:
+        raise UserError(f"{name} has no end-of-text token to open a document with. Choose a model like GPT-2.")
+    context = getattr(model.config, "max_position_embeddings", length + 1)
+    if length >= context:
+        raise UserError(f"{name} reads {context} tokens, the first of them a marker. Give --length {context - 1}.")
+    return tokenizer, model
+
+
+def _pretrained_model(args: argparse.Namespace) -> Subject:
+    texts = _read_texts(args)
+    job = local_job({name: value for name, value in os.environ.items() if name.startswith("MIXER_")} | ALWAYS)
+    tokenizer, model = _open_pretrained(args.model, args.length)
+    model.to(job.world.device)
+    job = replace(job, cfg=replace(job.cfg, mixer_candidates=min(job.cfg.mixer_candidates, model.config.vocab_size)))
+    marker = tokenizer.eos_token_id
+    options = {"add_special_tokens": False, "split_special_tokens": True, "truncation": True, "max_length": args.length}
+    documents = [ids for ids in tokenizer(texts, **options)["input_ids"] if ids]
+    tokens = np.array([*itertools.chain.from_iterable([marker, *ids] for ids in documents), marker])
+    sizes = np.zeros(len(tokens) - 1)
+    sizes[tokens[:-1] == marker] = [len(tokenizer.decode(ids).encode()) for ids in documents]  # All on a first target.
+
+    def score(mixer: gpt.Mixer) -> None:
+        stage_of_end = {stage.stop: stage for stage in mixer.stages[:-1]}
+        for first, end in tqdm(list(itertools.pairwise(mixer.edges)), unit="document", disable=None, leave=False):
+            with torch.no_grad():
+                log_probs = model(mixer.tokens[None, first:end], use_cache=False).logits[0].log_softmax(1)
+            mixer.score(log_probs, np.arange(end - first), np.arange(first, end))
+            if end in stage_of_end:
+                list(mixer.learn(stage_of_end[end]))
+
+    # A document that was cut short does not really end where its marker stands, so markers are left out.
+    return Subject(job, tokens, marker, sizes, tokens[1:] != marker, "plain", score)
+
+
+def load_subject(args: argparse.Namespace) -> Subject:
+    path = Path(args.model)
+    if (path / "model.bin").is_file():
+        path /= "model.bin"
+    if path.is_file() or path.suffix in (".bin", ".pt"):
+        if args.text:
+            raise UserError("a model of ours reads shards. Make them with `golf data build`, and give --data.")
+        return _own_model(args, path)
+    if not args.text or args.data or args.tokenizer:
+        raise UserError(f"{args.model} is no model.bin. For a Hugging Face model, give --text FILE and no shards.")
+    return _pretrained_model(args)

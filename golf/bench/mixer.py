@@ -57,7 +57,9 @@ class Comparison(gpt.Mixer):
     def __init__(self, job: gpt.Job, tokens: np.ndarray, bos_id: int) -> None:
         super().__init__(job, tokens, bos_id)
         self.control = Control(job, tokens, bos_id)
-        self.nats = {name: torch.zeros(len(tokens) - 1, device=job.world.device) for name in ("model", "control", "mixer")}
+        self.nats = {
+            name: torch.zeros(len(tokens) - 1, device=job.world.device) for name in ("model", "control", "mixer")
+        }
 
     def score_tile(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
         t = self.upload(positions)

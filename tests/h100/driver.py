@@ -24,12 +24,15 @@ TWO_LAYERS = {  # Each kind of layer that a recipe has still appears.
     "frontier": {"NUM_LAYERS": "2", "NUM_LOOPS": "1", "LOOP_START": "0", "LOOP_END": "0", "PARALLEL_START_LAYER": "1"},
     "baseline": {"NUM_LAYERS": "2"},
 }
+MIXER = {"mixer_enabled": True, "mixer_store": True, "mixer_learn_at": (1,)}
 EVALUATIONS = {
     "plain": {"eval_mode": "plain", "ttt_enabled": False},
     "sliding": {"eval_mode": "sliding", "ttt_enabled": False},
     "stream": {"eval_mode": "stream", "ttt_enabled": False},
     "sgd": {"ttt_mode": "sgd", "ttt_enabled": True},
     "lora": {"ttt_mode": "lora", "ttt_enabled": True},
+    "mixer": {"eval_mode": "stream", "ttt_enabled": False} | MIXER,
+    "lora and mixer": {"ttt_mode": "lora", "ttt_enabled": True} | MIXER,
 }
 CLOCK_SAMPLES = 1000
 
@@ -137,13 +140,13 @@ class Run:
         """Rehearse each evaluation mode, and yield its name and its launches."""
         job = self.jobs[0]
         model = self.build_model(training=False)
-        for mode, knobs in EVALUATIONS.items():
+        for name, knobs in EVALUATIONS.items():
             in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **knobs))
+            mode = self.gpt.final_mode(in_mode.cfg)
+            tokens = self.gpt.EVALUATORS[mode](in_mode, model).rehearsal_tokens()
             with DEVICE.recording() as launches:
-                self.gpt.target_losses(
-                    in_mode, model, self.gpt.EVALUATORS[mode](in_mode, model).rehearsal_tokens(), mode
-                )
-            yield mode, launches
+                self.gpt.target_losses(in_mode, model, tokens, mode)
+            yield name, launches
 
     def typical_batches(self, trainer, plan):
         cfg, world = trainer.job.cfg, trainer.job.world

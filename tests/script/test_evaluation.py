@@ -217,7 +217,7 @@ def test_the_bookkeeping_of_lora_is_linear_in_documents(monkeypatch):
 def test_a_target_scored_twice_or_never_is_an_error():
     for windows in ([gpt.Window(0, 0, 3)], [gpt.Window(0, 0, 3), gpt.Window(1, 2, 4)]):
         card = gpt.Scorecard(np.zeros(5), gpt.World(torch.device("cpu")))
-        card.add(torch.ones(2, 4), windows)
+        card.add(gpt.Prediction(torch.ones(2, 4)), windows)
         with pytest.raises(AssertionError, match="skipped or scored twice"):
             card.close()
 

@@ -106,15 +106,23 @@ WINDOW: Json = MODERN | {
     "bigram_vocab_size": 2816, "smear_enabled": True, "swa_enabled": True, "late_qat_threshold": 0.15,
     "iterations": 9000,
 }
+FRONTIER: Json = MODERN | {
+    "mlp_mult": 4.0, "qk_gain_init": 5.0, "doc_mask": True, "num_loops": 2, "parallel_start_layer": 8,
+    "skip_gates_enabled": True, "smear_gate_enabled": True, "sparse_attn_gate_enabled": True,
+    "warmdown_frac": 0.85, "min_lr": 0.1, "ema_decay": 0.9965, "matrix_lr": 0.028, "muon_wd": 0.095,
+    "muon_momentum": 0.97, "muon_row_normalize": True, "muon_polar_express": True, "tied_embed_lr": 0.03,
+    "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
+    "gptq_reserve_ms": 4000, "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
+}
 RECIPES: dict[str, Json] = {
     "window": WINDOW,
-    "frontier": MODERN | {
-        "mlp_mult": 4.0, "qk_gain_init": 5.0, "doc_mask": True, "num_loops": 2, "parallel_start_layer": 8,
-        "skip_gates_enabled": True, "smear_gate_enabled": True, "sparse_attn_gate_enabled": True,
-        "warmdown_frac": 0.85, "min_lr": 0.1, "ema_decay": 0.9965, "matrix_lr": 0.028, "muon_wd": 0.095,
-        "muon_momentum": 0.97, "muon_row_normalize": True, "muon_polar_express": True, "tied_embed_lr": 0.03,
-        "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
-        "gptq_reserve_ms": 4000, "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
+    "frontier": FRONTIER,
+    "contender": FRONTIER | {
+        "mlp_mult": 5.0, "train_seq_len": 3072, "train_row_len": 12288, "eval_seq_len": 3072,
+        "train_seq_schedule": ("1024@0.1", "2048@0.7"), "mlp_activation": "silu", "split_q_gain": True,
+        "embed_scale_enabled": True, "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "loop_input_scaled": True,
+        "mlp_wd": 0.115, "adam_wd": 0.005, "dense_sources": (2, 5, 8), "loop_vectors_enabled": True,
+        "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
     },
     "baseline": {
         "num_layers": 9, "mlp_mult": 2.0, "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200,
@@ -168,6 +176,8 @@ class Config:
     train_batch_tokens: int = maths_knob(786432, low=1, high=2**28)  # In a step, on any number of processes.
     train_seq_len: int = maths_knob(2048, low=2, high=2**20)  # Sequence length in the ordinary shares.
     train_seq_len_long: int = maths_knob(0, low=0, high=2**20)  # Sequence length in the long shares.
+    train_seq_schedule: tuple[str, ...] = maths_knob(())  # Shorter ones up to some progress, as in 1024@0.1,2048@0.7.
+    train_row_len: int = maths_knob(0, low=0, high=2**20)  # Read runs this long, and cut from each document's start.
     virtual_gpus: int = maths_knob(8, low=1, high=2**12)  # Equal shares that a step is cut into.
     num_gpus_long: int = maths_knob(0, low=0)  # How many of the shares, the last ones, are long.
 
@@ -180,9 +190,11 @@ class Config:
     mlp_activation: str = model_knob("leaky_relu", choices=("leaky_relu", "silu"))  # What the MLP squares.
     negative_slope: float = model_knob(0.0, low=0, high=1)  # Of the leaky ReLU.
     tie_embeddings: bool = model_knob(True)  # Use the token table as the output layer.
+    embed_scale_enabled: bool = model_knob(False)  # Scale the table's rows by a learned vector, as inputs only.
     logit_softcap: float = model_knob(30.0, low=0)  # Logits pass through cap * tanh(z / cap).
     ln_scale: bool = model_knob(False)  # Scale the normalised inputs of block l by 1 / sqrt(l + 1).
     rope_dims: int = model_knob(0, low=0)  # Rotate only this many dims of a head; 0 rotates all.
+    split_q_gain: bool = model_knob(False)  # Give a query's rotated dims and its others a gain each.
     rope_base: float = model_knob(10000.0, low=1)  # The rotary base, the same at every length.
     window_attn_layers: tuple[int, ...] = model_knob(())  # Layers, from 0, with a window.
     window_attn_size: int = model_knob(512, low=0, high=2**30)  # Query i of such a layer sees keys i - size to i.
@@ -202,18 +214,23 @@ class Config:
     num_loops: int = model_knob(0, low=0, high=64)  # Extra passes through the looped layers.
     loop_start: int = model_knob(3, low=0)  # First looped layer.
     loop_end: int = model_knob(5, low=0)  # Last looped layer.
+    loop_input_scaled: bool = model_knob(False)  # Divide looped layers' inputs by the root of their passes.
+    loop_vectors_enabled: bool = model_knob(False)  # Add a learned vector before each round of the loop.
     loops_enabled: bool = model_knob(True)  # 0 never loops. A run that ends before it loops saves its model with 0.
     enable_looping_at: float = maths_knob(0.35, low=0, high=1)  # Progress at which training starts to loop.
     parallel_start_layer: int = model_knob(0, low=0)  # From this layer on, attention and MLP each have a lane.
+    dense_sources: tuple[int, ...] = model_knob(())  # Layers whose outputs the last block and the head draw on.
     qk_gain_init: float = maths_knob(1.5, low=0)  # First value of each head's query gain.
     tied_embed_init_std: float = maths_knob(0.005, low=0)  # Spread of the tied table at the start.
 
     # Optimiser
     matrix_lr: float = maths_knob(0.025, low=0)  # Muon's rate, for the block matrices.
     muon_wd: float = maths_knob(0.0, low=0)  # Their weight decay.
+    mlp_wd: float = maths_knob(0.0, low=0)  # The MLPs' own, if they are not to follow MUON_WD.
     muon_momentum: float = maths_knob(0.99, low=0, high=1)  # Muon's final momentum.
     muon_momentum_warmup_start: float = maths_knob(0.92, low=0, high=1)  # Its first momentum.
     muon_momentum_warmup_steps: int = maths_knob(1500, low=0)  # Steps from the one to the other.
+    muon_momentum_cooled: float = maths_knob(0.0, low=0, high=1)  # It moves towards this as the rate falls.
     muon_backend_steps: int = maths_knob(5, low=0, high=2**10)  # Newton-Schulz iterations.
     muon_row_normalize: bool = maths_knob(False)  # Give each row of an update unit length before them.
     muon_polar_express: bool = maths_knob(False)  # Use the Polar Express coefficients in them.
@@ -226,6 +243,7 @@ class Config:
     beta1: float = maths_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
     beta2: float = maths_knob(0.95, low=0, high=0.999999)  # Decay of its second moment.
     adam_eps: float = maths_knob(1e-8, low=1e-30)  # Floor of its denominator.
+    lookahead: float = maths_knob(0.0, low=0, high=1)  # EMA-Nesterov: the share of the weights' drift to add to a step.
     grad_clip_norm: float = maths_knob(0.0, low=0)  # Limit on the norm of the whole averaged gradient.
 
     # Schedule
@@ -312,9 +330,11 @@ class Config:
 
     @property
     def _share_lengths(self) -> list[int]:
-        """The sequence length in each share of a step."""
+        """The length of a row in each share of a step: a sequence, unless TRAIN_ROW_LEN is set."""
         long = self.num_gpus_long if self.train_seq_len_long else 0
-        return [self.train_seq_len] * (self.virtual_gpus - long) + [self.train_seq_len_long] * long
+        return [self.train_row_len or self.train_seq_len] * (self.virtual_gpus - long) + [
+            self.train_seq_len_long
+        ] * long
 
     @property
     def _late_qat(self) -> bool:
@@ -352,6 +372,7 @@ class Role(NamedTuple):
 def roles(cfg: Config) -> dict[str, Role]:
     return {
         "matrix": Role("muon", cfg.matrix_lr, cfg.muon_wd, INT6_LEVELS),
+        "mlp": Role("muon", cfg.matrix_lr, cfg.mlp_wd, INT6_LEVELS),
         "table": Role("adamw", cfg.tied_embed_lr if cfg.tie_embeddings else cfg.embed_lr, cfg.embed_wd, INT8_LEVELS),
         "head": Role("adamw", cfg.head_lr, cfg.adam_wd, INT8_LEVELS),
         "projection": Role("adamw", cfg.scalar_lr, cfg.adam_wd, INT8_LEVELS),
@@ -453,9 +474,12 @@ def rotate(x: Tensor, rotation: Tensor) -> Tensor:
 
 
 def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Split qkv [B, T, H + 2G, E]. Queries and keys are normalised and rotated, and queries get a gain [H, 1]."""
+    """Split qkv [B, T, H + 2G, E]. Queries and keys are normalised and rotated, and queries get a gain [H, 1 or 2]."""
     groups = (qkv.size(2) - len(q_gain)) // 2
     q, k, v = qkv.split([len(q_gain), groups, groups], 2)
+    if q_gain.size(1) == 2:  # One for the rotated dims, one for the rest.
+        is_rotated = torch.arange(q.size(-1), device=q.device) < 2 * rotation.size(-1)
+        q_gain = torch.where(is_rotated, *q_gain.split(1, 1))
     return rotate(norm(q), rotation) * q_gain.to(q.dtype), rotate(norm(k), rotation), v
 
 
@@ -519,7 +543,7 @@ class Attention(nn.Module):
         self.k = Linear(width, kv_width)
         self.v = Linear(width, kv_width)
         self.out = Linear(width, width, init="zero")  # A fresh block adds nothing to the stream.
-        self.q_gain = filled(cfg.qk_gain_init, cfg.num_heads, 1)
+        self.q_gain = filled(cfg.qk_gain_init, cfg.num_heads, 1 + cfg.split_q_gain)
         self.value_scale = filled(1, 1) if layer in cfg._value_layers else None
         self.gate = filled(0, cfg.num_heads, cfg.gate_window) if cfg.sparse_attn_gate_enabled else None
         self.gate_scale = cfg.sparse_attn_gate_scale
@@ -556,6 +580,7 @@ class MLP(nn.Module):
         self.down = Linear(cfg._mlp_dim, cfg.model_dim, init="zero")
         self.activation = cfg.mlp_activation
         self.slope = cfg.negative_slope
+        declare(self, role="mlp" if cfg.mlp_wd else "matrix")
 
     def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
         return context.ops.mlp(x, self.up, self.down, self.activation, self.slope, scale)
@@ -575,6 +600,9 @@ class Block(nn.Module):
         self.attn_scale = filled(1, cfg.model_dim)
         self.mlp_scale = filled(1, cfg.model_dim)
         self.input_scale = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
+        if cfg.loop_input_scaled:
+            self.input_scale /= layer_route(cfg, looped=True).count(layer) ** 0.5
+        self.layer = layer
         self.opens_lane = 0 < cfg.parallel_start_layer <= layer
         # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
         self.lanes = nn.Parameter(torch.tensor([1.1, 1, 1] * 2)) if cfg.parallel_start_layer else None
@@ -591,6 +619,23 @@ class Block(nn.Module):
         x = w[0] * x + w[1] * attended + w[2] * recalled
         lane = w[3] * lane + w[4] * attended + w[5] * recalled
         return x, lane
+
+
+class DenseMix(nn.Module):
+    """Dense connections (MUDD): add to the stream x [B, T, D] each token's own mix of it and earlier ones."""
+
+    def __init__(self, width: int, sources: int) -> None:
+        super().__init__()
+        self.read = Linear(width, 64, init=0.006, role="projection")
+        self.choose = filled(0, 1 + sources, 64)
+        # From x alone: the norm of an empty mix would give a huge first gradient, which AdamW would long remember.
+        self.bias = nn.Parameter(torch.eye(1 + sources)[0].clone())
+        self.scale = filled(0.01, width)
+
+    def forward(self, x: Tensor, sources: Iterable[Tensor]) -> Tensor:
+        shares = F.linear(F.gelu(self.read(norm(x))), self.choose.to(x.dtype), self.bias.to(x.dtype))
+        parts = [share * source for share, source in zip(shares.split(1, -1), [x, *sources])]
+        return x + self.scale.to(x.dtype) * norm(sum(parts[1:], parts[0]))
 
 
 class Table(nn.Module):
@@ -624,11 +669,14 @@ class Input(nn.Module):
         self.bigram = Table(cfg.bigram_vocab_size, cfg.bigram_dim, cfg.model_dim, 0.05, init=0.0) if hashed else None
         self.smear = filled(0, cfg.model_dim) if cfg.smear_enabled else None
         self.smear_gate = filled(0, 1 + cfg.gate_window) if cfg.smear_gate_enabled else None  # A gain, then weights.
+        self.scale = filled(1, cfg.model_dim) if cfg.embed_scale_enabled else None
         self.doc_mask = cfg.doc_mask
 
     def forward(self, tokens: Tensor, sequence_start: Tensor, document_start: Tensor, dtype: torch.dtype) -> Tensor:
         first = document_start if self.doc_mask else sequence_start
         x = self.table(tokens).to(dtype)
+        if self.scale is not None:
+            x = self.scale.to(dtype) * x
         if self.smear_gate is not None:
             gate = self.smear_gate.to(dtype)
             opening = torch.sigmoid((x[..., : len(gate) - 1] * gate[1:]).sum(-1, keepdim=True))
@@ -645,7 +693,7 @@ class Input(nn.Module):
 
 def rotary_table(cfg: Config) -> Tensor:
     """Built once for the longest sequence, and in float64, since float32 blurs the angles of late positions."""
-    length = max(cfg.train_seq_len, cfg.train_seq_len_long, STREAM_PIECE * cfg.eval_seq_len)
+    length = max(cfg.train_seq_len, cfg.train_seq_len_long, cfg.train_row_len, STREAM_PIECE * cfg.eval_seq_len)
     pairs = (cfg.rope_dims or cfg._head_dim) // 2
     frequencies = cfg.rope_base ** -(torch.arange(pairs).double() / pairs)
     angles = torch.arange(length).double()[:, None, None] * frequencies
@@ -686,6 +734,11 @@ class GPT(nn.Module):
         skips = len(layer_route(cfg, looped=True)) // 2
         self.skip_weights = filled(1, skips, cfg.model_dim)
         self.skip_gates = filled(0, skips, cfg.model_dim) if cfg.skip_gates_enabled else None
+        has_vectors = cfg.loop_vectors_enabled and cfg.num_loops
+        self.loop_vectors = filled(0, 1 + cfg.num_loops, cfg.model_dim) if has_vectors else None
+        sources = 1 + len(set(cfg.dense_sources))  # The input is one.
+        self.dense_last = DenseMix(cfg.model_dim, sources) if cfg.dense_sources else None
+        self.dense_head = DenseMix(cfg.model_dim, sources) if cfg.dense_sources else None
         self.register_buffer("rotation", rotary_table(cfg), persistent=False)
 
     def hidden(self, tokens: Tensor, bounds: Tensor | None, how: Pass) -> Tensor:
@@ -700,6 +753,8 @@ class GPT(nn.Module):
         route = self.routes[1 if how.looped else 0]
         half = len(route) // 2
         skips: list[Tensor] = []
+        sources = {-1: x}  # For dense connections: the latest output of each layer that they draw on.
+        rounds = 0
         lane = None
         for depth, layer in enumerate(route):
             block = self.blocks[layer]
@@ -707,10 +762,19 @@ class GPT(nn.Module):
                 lane = x
             if skips and depth >= half:
                 x = self.join_skip(x, skips.pop(), depth - half)
+            if self.loop_vectors is not None and block.layer == self.cfg.loop_start:
+                x = x + self.loop_vectors[rounds].to(x.dtype)
+                rounds += 1
+            if self.dense_last is not None and depth == len(route) - 1:
+                x = self.dense_last(x, sources.values())
             run = functools.partial(checkpoint, block, use_reentrant=False) if self.cfg.recompute else block
             x, lane = run(x, lane, context)
             if depth < half:
                 skips.append(x)
+            if block.layer in self.cfg.dense_sources:
+                sources[block.layer] = x
+        if self.dense_head is not None:
+            return self.dense_head(x if lane is None else (x + lane) / 2, sources.values())
         return x if lane is None else (x + lane) / 2
 
     def join_skip(self, x: Tensor, skip: Tensor, index: int) -> Tensor:
@@ -962,7 +1026,7 @@ class Plan(NamedTuple):
     progress: float
     lr_scale: float
     momentum: float
-    seq_len: int  # Of the ordinary shares. It must divide TRAIN_SEQ_LEN.
+    seq_len: int  # Of the ordinary shares. It must divide TRAIN_SEQ_LEN, unless TRAIN_ROW_LEN is set.
     looped: bool
     qat: bool
     swa: bool
@@ -973,16 +1037,22 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
     progress = min(1.0, max(step / max(1, cfg.iterations), seconds / cfg._loop_seconds))
     # A warmdown is never longer than the run. Else a short run, or a slow first step, would start in its last phase.
     lr_scale = min(1.0, max(warmdown(cfg, step, seconds, progress), 1 - progress, cfg.min_lr))
-    ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
     return Plan(
         progress=progress,
         lr_scale=float(lr_scale),
-        momentum=(1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum,
-        seq_len=cfg.train_seq_len,
+        momentum=muon_momentum(cfg, step, lr_scale),
+        seq_len=next((n for n, until in length_schedule(cfg) if progress < until), cfg.train_seq_len),
         looped=cfg.num_loops > 0 and cfg.loops_enabled and progress >= cfg.enable_looping_at,
         qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
         swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
     )
+
+
+def muon_momentum(cfg: Config, step: int, lr_scale: float) -> float:
+    ramp = min(1, step / cfg.muon_momentum_warmup_steps) if cfg.muon_momentum_warmup_steps else 1
+    warm = (1 - ramp) * cfg.muon_momentum_warmup_start + ramp * cfg.muon_momentum
+    kept = max(lr_scale, 0.25) if cfg.muon_momentum_cooled else 1
+    return kept * warm + (1 - kept) * cfg.muon_momentum_cooled
 
 
 def warmdown(cfg: Config, step: int, seconds: float, progress: float) -> float:
@@ -1074,6 +1144,15 @@ class Trainer:
         gradient_norm = self.optimizer.step(plan.lr_scale, plan.momentum)
         self.model.zero_grad()
         self.averages.update(plan.swa)
+        if self.job.cfg.lookahead:
+            if not self.step:
+                self.last = {n: w.clone() for n, w in self.averages.weights.items()}
+                self.drift = {n: 0 * w for n, w in self.last.items()}
+            for n, w in self.averages.weights.items():
+                self.drift[n].lerp_(w - self.last[n], 0.01)
+                self.last[n].copy_(w)
+                if 0.16 <= plan.progress < 0.76:
+                    w.add_(self.drift[n], alpha=self.job.cfg.lookahead * plan.lr_scale)
         self.step += 1
         weight_norm = torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()
         return torch.stack([gradient_norm, weight_norm])
@@ -2214,7 +2293,7 @@ def measure_curvature(model: GPT, batches: Iterable[Batch], method: str) -> Curv
 
 def calibration_batches(cfg: Config, blocks: Iterable[np.ndarray]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
     """Inputs and targets of each microbatch. A block is loaded only when it is needed."""
-    length = cfg.train_seq_len if cfg.start_from else cfg._share_lengths[0]
+    length = cfg.train_seq_len if block_length(cfg) % cfg.train_seq_len == 0 else block_length(cfg)
     sequences = (pair for block in blocks for pair in zip(*cut_sequences(block, length)))
     while True:
         inputs, targets = zip(*itertools.islice(sequences, max(1, 1024 // length)))
@@ -3009,7 +3088,7 @@ def head_launch(q: Tensor, groups: int) -> tuple[tuple[int], Json]:
 @triton_kernel
 def heads_kernel(  # type: ignore[no-untyped-def]
     qkv, q_gain, cosines, sines, q, k, v, grad_qkv, grad_gain, tokens, length,
-    PAIRS: tl.constexpr, BACKWARD: tl.constexpr,
+    PAIRS: tl.constexpr, GAINS: tl.constexpr, BACKWARD: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, EPS: tl.constexpr, BT: tl.constexpr,
 ):  # fmt: skip
     # Forward writes q and k. Backward reads the gradients of q, k and v in their place.
@@ -3027,16 +3106,19 @@ def heads_kernel(  # type: ignore[no-untyped-def]
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / E + EPS)
         if head < H:
             out = q + (token * H + head) * E
-            gain = tl.load(q_gain + head)
+            gain = tl.where(dim < 2 * PAIRS, tl.load(q_gain + head * GAINS), tl.load(q_gain + head * GAINS + GAINS - 1))
         else:
             out = k + (token * G + head - H) * E
-            gain = 1.0
+            gain = tl.full((1, BE), 1, tl.float32)
         if BACKWARD:
             unturned = tl.load(out + dim, inside, other=0) * cos - tl.load(out + partner, turns, other=0) * sin
-            along = tl.sum(unturned * x, 1, keep_dims=True) * scale
-            tl.store(grad_qkv + source + dim, (unturned - x * (along * scale / E)) * (scale * gain), inside)
+            along = tl.sum(gain * unturned * x, 1, keep_dims=True) * scale
+            tl.store(grad_qkv + source + dim, (gain * unturned - x * (along * scale / E)) * scale, inside)
             if head < H:
-                tl.store(grad_gain + token * H + head, along, token < tokens)
+                for part in tl.static_range(GAINS):
+                    mine = tl.where(dim < 2 * PAIRS, 0, GAINS - 1) == part
+                    share = tl.sum(tl.where(mine, unturned * x, 0), 1, keep_dims=True) * scale
+                    tl.store(grad_gain + (token * H + head) * GAINS + part, share, token < tokens)
         else:
             turned = x * cos + tl.load(qkv + source + partner, turns, other=0) * sin
             tl.store(out + dim, turned * (scale * gain), inside)
@@ -3050,7 +3132,7 @@ def heads_outputs(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Ten
     rows, length, all_heads, width = qkv.shape
     heads = q_gain.size(0)
     if grads:
-        return [qkv.new_empty(qkv.shape), q_gain.new_empty(rows, length, heads)]
+        return [qkv.new_empty(qkv.shape), q_gain.new_empty(rows, length, *q_gain.shape)]
     return [qkv.new_empty(rows, length, count, width) for count in (heads, (all_heads - heads) // 2)]
 
 
@@ -3062,7 +3144,8 @@ def launch_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tens
     grid, constants = head_launch(q, k.size(2))
     rows, length = qkv.shape[:2]
     tensors = qkv.contiguous(), q_gain, *rotation, q, k, v, *outputs
-    heads_kernel()[grid](*tensors, rows * length, length, rotation.size(-1), bool(grads), **constants, **FUSE_PRODUCTS)
+    options = rotation.size(-1), q_gain.size(1), bool(grads)
+    heads_kernel()[grid](*tensors, rows * length, length, *options, **constants, **FUSE_PRODUCTS)
     return outputs
 
 
@@ -3078,7 +3161,7 @@ class FusedHeads(torch.autograd.Function):
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
         grad_qkv, grad_gain = torch.ops.golf.heads(*ctx.saved_tensors, list(grads))
-        return grad_qkv, grad_gain.sum((0, 1))[:, None], None
+        return grad_qkv, grad_gain.sum((0, 1)), None
 
 
 def fused_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
@@ -3404,7 +3487,13 @@ HOSTED_VALIDATION = {  # By its number of tokens: the tokenizer, and the start o
     40_541_315: ("fineweb_8192_bpe.model", "0518df93315eaff6"),
     47_853_344: ("fineweb_8192_bpe_lossless_caps_caseops_v1_reserved.model", "97754754561f20de"),
 }
-RECIPE_DATA = {"window": (SCYLLA, SP1024), "baseline": (SP1024,), "frontier": (CASEOPS,), "cpu": ("python_docs",)}
+RECIPE_DATA = {
+    "window": (SCYLLA, SP1024),
+    "baseline": (SP1024,),
+    "frontier": (CASEOPS,),
+    "contender": (CASEOPS,),
+    "cpu": ("python_docs",),
+}
 
 
 def shard_length(path: Path) -> int:
@@ -3999,7 +4088,15 @@ def cut_batch(job: Job, blocks: np.ndarray, positions: np.ndarray, bos_id: int |
     """The microbatch at these positions [B, T] of a step's blocks."""
     block, at = np.divmod(positions, blocks.shape[1] - 1)
     cuts = positions % sequence_lengths(job.cfg, positions) == 0 if packs_sequences(job.cfg) else None
+    if job.cfg.train_row_len:
+        cuts = places_in_documents(blocks[block, at] == bos_id) % job.cfg.train_seq_len == 0
     return make_batch(blocks[block, at], blocks[block, at + 1], bos_id, job.world.device, cuts)
+
+
+def places_in_documents(starts: np.ndarray) -> np.ndarray:
+    """How far each position is from the last of `starts` [B, T], or from its row's beginning."""
+    columns = np.arange(starts.shape[1])
+    return columns - np.maximum.accumulate(starts * columns, axis=1)
 
 
 def fitting_microbatch(cfg: Config, device: torch.device) -> int:
@@ -4025,11 +4122,8 @@ def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
 @functools.lru_cache(16)
 def step_layout(job: Job, seq_len: int) -> tuple[Job, list[np.ndarray]]:
     """The job of a step whose plan has this length, and this rank's microbatches in it."""
-    longest = job.cfg.train_seq_len
-    need(
-        seq_len > 1 and longest % seq_len == 0, f"the schedule's length {seq_len} must divide TRAIN_SEQ_LEN={longest}."
-    )
-    cfg = replace(job.cfg, train_seq_len=seq_len)
+    check_length(job.cfg, seq_len)
+    cfg = replace(job.cfg, train_seq_len=seq_len, train_seq_schedule=())
     return replace(job, cfg=cfg), plan_microbatches(cfg, job.world.rank, job.world.size)
 
 
@@ -4896,9 +4990,39 @@ def check_model(cfg: Config) -> None:
         "LOOP_END": (cfg.loop_end,) if cfg.num_loops else (),
         "PARALLEL_START_LAYER": (cfg.parallel_start_layer,),
     }
+    in_reach = all(0 <= layer < cfg.num_layers - 1 for layer in cfg.dense_sources)
+    need(in_reach, f"DENSE_SOURCES must name layers before the last, which is {cfg.num_layers - 1}.")
     for name, indices in layers.items():
         for i in indices:
             need(0 <= i < cfg.num_layers, f"{name} names layer {i}, but NUM_LAYERS gives 0 to {cfg.num_layers - 1}.")
+
+
+def length_schedule(cfg: Config) -> list[tuple[int, float]]:
+    """TRAIN_SEQ_SCHEDULE as each length with the progress up to which it holds."""
+    try:
+        entries = [entry.split("@") for entry in cfg.train_seq_schedule]
+        return [(int(length), float(until)) for length, until in entries]
+    except ValueError:
+        raise UserError("TRAIN_SEQ_SCHEDULE must be a list such as 1024@0.1,2048@0.7.") from None
+
+
+def check_length(cfg: Config, length: int) -> None:
+    longest = f"TRAIN_SEQ_LEN={cfg.train_seq_len}"
+    need(1 < length <= cfg.train_seq_len, f"the schedule's length {length} must be from 2 to {longest}.")
+    fits = cfg.train_row_len or cfg.train_seq_len % length == 0
+    need(fits, f"the schedule's length {length} must divide {longest}, unless TRAIN_ROW_LEN is set.")
+
+
+def check_lengths(cfg: Config) -> None:
+    for length, _ in length_schedule(cfg):
+        check_length(cfg, length)
+    ends = [0, *(until for _, until in length_schedule(cfg))]
+    rising = all(earlier < later <= 1 for earlier, later in itertools.pairwise(ends))
+    need(rising, "in TRAIN_SEQ_SCHEDULE, the numbers after @ must rise from above 0 to at most 1.")
+    if cfg.train_row_len:
+        is_mixed = cfg.num_gpus_long and cfg.train_seq_len_long
+        need(cfg.doc_mask and not is_mixed, "TRAIN_ROW_LEN needs DOC_MASK=1 and NUM_GPUS_LONG=0.")
+        need(cfg.train_row_len >= cfg.train_seq_len, "TRAIN_ROW_LEN must be 0, or at least TRAIN_SEQ_LEN.")
 
 
 def check_run(cfg: Config) -> None:
@@ -4910,11 +5034,13 @@ def check_run(cfg: Config) -> None:
         return
     long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
     need(long <= cfg.virtual_gpus, f"NUM_GPUS_LONG={long} must be at most VIRTUAL_GPUS={cfg.virtual_gpus}.")
+    check_lengths(cfg)
     unit = cfg.virtual_gpus * math.lcm(*cfg._share_lengths)
     need(
         cfg.train_batch_tokens % unit == 0,
         f"TRAIN_BATCH_TOKENS={cfg.train_batch_tokens} must be a multiple of {unit}, so that each of the "
-        f"VIRTUAL_GPUS={cfg.virtual_gpus} shares holds whole sequences of TRAIN_SEQ_LEN and TRAIN_SEQ_LEN_LONG.",
+        f"VIRTUAL_GPUS={cfg.virtual_gpus} shares holds whole "
+        + ("rows of TRAIN_ROW_LEN." if cfg.train_row_len else "sequences of TRAIN_SEQ_LEN and TRAIN_SEQ_LEN_LONG."),
     )
     need(
         cfg._loop_seconds > 0, f"GPTQ_RESERVE_MS={cfg.gptq_reserve_ms} leaves none of MAX_WALLCLOCK_SECONDS; lower it."
@@ -4935,7 +5061,7 @@ LINEAGE = {
     "*SEQS_PER_GPU": ("TRAIN_SEQ_LEN_LONG and NUM_GPUS_LONG", "window"),
     "TTT_*_LORA TTT_SHORT_* TTT_MASK TTT_LOCAL_* TTT_LORA_EMA_* TTT_UPDATE_* TTT_WARM_* NGRAM_* TOKEN_ORDER *_BOOST "
     "TOKEN_THRESHOLD *_TAU *_LR_LATE ASYM_LOGIT_* GATED_ATTN_* SMEAR_GATE_BOS_* FUSED_CE_* ROPE_TRAIN_* ROPE_YARN "
-    "TRAIN_SEQ_SCHEDULE* SEQ_CHANGE_* EVAL_INCLUDE_TAIL VAL_BATCH_*": ("", ""),
+    "TRAIN_SEQ_SCHEDULE_* SEQ_CHANGE_* EVAL_INCLUDE_TAIL VAL_BATCH_*": ("", ""),
 }
 
 
@@ -4968,6 +5094,7 @@ def inert_knobs(cfg: Config) -> dict[str, str]:
     """For each reason that holds in this run, the knobs that it leaves without effect, as patterns."""
     training = (
         "iterations warm* m*_lr *embed_lr head_lr scalar_lr *_wd muon_* beta? adam_eps grad_clip_norm ema_decay swa_* "
+        "train_seq_schedule train_row_len "
         "late_qat_* train_batch_* *_long virtual_gpus mix_layout enable_looping_at *_init* *_every* target_val_bpb"
     )
     gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled

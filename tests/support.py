@@ -33,6 +33,10 @@ FRONTIER = {
     "RECIPE": "frontier", "LOOP_START": 0, "LOOP_END": 1, "NUM_LOOPS": 1, "PARALLEL_START_LAYER": 2,
     "TTT_LORA_RANK": 4, "TTT_CHUNK_SIZE": 16, "TTT_CHUNK_TOKENS": 256,
 }  # fmt: skip
+# And of `contender`.
+CONTENDER = FRONTIER | {
+    "RECIPE": "contender", "DENSE_SOURCES": "0,1", "TRAIN_ROW_LEN": 64, "TRAIN_SEQ_SCHEDULE": "8@0.1,24@0.7",
+}  # fmt: skip
 
 
 def write_shard(path, tokens):

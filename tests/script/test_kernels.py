@@ -18,7 +18,7 @@ import train_gpt as gpt
 CPU, GPU = torch.device("cpu"), torch.device("cuda", 0)
 SIZES = [
     {},
-    {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3},  # Heads of 12, and an MLP of 144.
+    {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3, "SPLIT_Q_GAIN": 1},  # Heads of 12.
     {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "MLP_ACTIVATION": "silu"},
 ]
 ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
@@ -101,9 +101,9 @@ def build_folder(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("kernel", [gpt.heads_kernel, gpt.xsa_kernel], ids=["heads", "xsa"])
-def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(kernel, backward, build_folder):
-    constants = gpt.head_launch(torch.empty(1, 1, 8, 64), 4)[1] | {"PAIRS": 8, "BACKWARD": backward}
+@pytest.mark.parametrize(("kernel", "gains"), [(gpt.heads_kernel, 1), (gpt.heads_kernel, 2), (gpt.xsa_kernel, 1)])
+def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(kernel, gains, backward, build_folder):
+    constants = gpt.head_launch(torch.empty(1, 1, 8, 64), 4)[1] | {"PAIRS": 8, "GAINS": gains, "BACKWARD": backward}
     types = dict.fromkeys(["tokens", "length", "v_stride"], "i32")
     types |= dict.fromkeys(["q_gain", "cosines", "sines", "grad_gain"], "*fp32")
     compiled, _ = assemble(kernel(), types, constants, {"num_warps": constants["num_warps"]}, build_folder)

@@ -2,7 +2,17 @@ import pytest
 import torch
 import torch.nn.functional as F
 from naive_model import naive_logits
-from support import FRONTIER, VOCAB, is_block_matrix, is_matrix, local_job, losses_of, random_model, tiny_config
+from support import (
+    CONTENDER,
+    FRONTIER,
+    VOCAB,
+    is_block_matrix,
+    is_matrix,
+    local_job,
+    losses_of,
+    random_model,
+    tiny_config,
+)
 
 import train_gpt as gpt
 
@@ -10,6 +20,7 @@ EVERYTHING = FRONTIER | {"VE_ENABLED": 1, "SMEAR_ENABLED": 1}
 VARIANTS = {
     "window": {},
     "frontier": FRONTIER,
+    "contender": CONTENDER,
     "everything": EVERYTHING | {"MLP_ACTIVATION": "silu"},
     "baseline": {"RECIPE": "baseline", "ROPE_DIMS": 0, "TIE_EMBEDDINGS": 0},
 }

@@ -25,7 +25,7 @@ VALUES = {
     "GPTQ_CALIBRATION_BATCHES": [0, 1], "EVAL_SEQ_LEN": [9, 33, 2000], "EVAL_STRIDE": [5, 9], "TTT_EPOCHS": [0, 1],
     "MAX_EVAL_SECONDS": [0, 0.001], "TTT_CHUNK_TOKENS": [70, 5000], "TTT_LORA_RANK": [1, 40], "TTT_CHUNK_SIZE": [5, 9],
     "TTT_BATCH_SIZE": [1, 3], "MICRO_BATCH_TOKENS": [1, 100], "CHECKPOINT_EVERY_SECONDS": [1e-9],
-    "ATTENTION": ["torch", "chunked"], "ARTIFACT_BYTES": [len(gpt.SOURCE) + 60000],
+    "ATTENTION": ["auto", "chunked"], "ARTIFACT_BYTES": [len(gpt.SOURCE) + 60000],
 }  # fmt: skip
 for spec in gpt.fields(gpt.Config):  # Every switch and choice, new ones too.
     if spec.name not in ("recipe", "attention", "compile", "fused_mlp") and (

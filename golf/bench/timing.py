@@ -37,7 +37,7 @@ def local_job(env: Mapping[str, str]) -> gpt.Job:
 
 def usual_vocabulary(cfg: gpt.Config) -> int:
     """Benchmarks read no data, so there is no tokenizer to ask."""
-    return cfg.vocab_size or (8192 if cfg.recipe == "frontier" else 1024)
+    return cfg.vocab_size or (8192 if gpt.RECIPE_DATA[cfg.recipe] == (gpt.CASEOPS,) else 1024)
 
 
 def recipe_job() -> gpt.Job:

@@ -18,10 +18,12 @@ import torch
 from device import DEVICE
 
 SCRIPT = Path(__file__).resolve().parents[2] / "train_gpt.py"
-VOCABULARIES = {"window": 998, "frontier": 8192, "baseline": 1024}  # Of each GPU recipe's data.
+VOCABULARIES = {"window": 998, "frontier": 8192, "contender": 8192, "baseline": 1024}  # Of each GPU recipe's data.
+LOOPED = {"NUM_LAYERS": "2", "NUM_LOOPS": "1", "LOOP_START": "0", "LOOP_END": "0", "PARALLEL_START_LAYER": "1"}
 TWO_LAYERS = {  # Each kind of layer that a recipe has still appears.
     "window": {"NUM_LAYERS": "2", "WINDOW_ATTN_LAYERS": "1", "VE_LAYERS": "1"},
-    "frontier": {"NUM_LAYERS": "2", "NUM_LOOPS": "1", "LOOP_START": "0", "LOOP_END": "0", "PARALLEL_START_LAYER": "1"},
+    "frontier": LOOPED,
+    "contender": LOOPED | {"DENSE_SOURCES": "0"},
     "baseline": {"NUM_LAYERS": "2"},
 }
 MIXER = {"mixer_enabled": True, "mixer_store": True, "mixer_learn_at": (1,)}

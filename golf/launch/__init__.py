@@ -1,4 +1,4 @@
-"""Starting runs: one from run.sh, a sweep of them, or a Slurm job.
+"""Starting a run: from run.sh, or as a Slurm job.
 
 run.sh passes through here before anything is installed, so this file imports nothing.
 """

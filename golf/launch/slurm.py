@@ -27,14 +27,17 @@ from golf.script.frozen import Script, parse_settings
 SAVE_SECONDS = 30  # What torchrun gives its workers after SIGTERM.
 EARLY_SECONDS = 60  # Slurm may send its warning this much sooner than asked.
 CPUS_PER_GPU = 4
+PATH_SETTING = re.compile(r"\w+_(PATH|DIR)|START_FROM")
 
 # The warning goes to this shell alone (B:), since SIGUSR1 would kill torchrun and leave its workers running.
 # torchrun reports a saved run as a failure, so result.json and the traps tell the cases apart, not its status.
+# golf/sweep/output.py reads the lines on the start, the time used and a failure.
 BODY = """
 trap 'warned=1; scancel --signal=TERM "$SLURM_JOB_ID"' USR1
 trap 'ended=1' TERM  # Cancelled, or pre-empted and requeued by Slurm: stay until the run has saved.
 warned= ended= restarts=${SLURM_RESTART_COUNT:-0}
 echo "golf: job $SLURM_JOB_ID starts on $SLURM_JOB_NODELIST, after $restarts requeues"
+trap 'echo "golf: used $SECONDS seconds in $((SLURM_JOB_NUM_NODES * processes)) processes"' EXIT
 
 head=$(scontrol show hostnames "$SLURM_JOB_NODELIST" | head -n 1)
 address=$(scontrol show node "$head" | sed -n 's/.*NodeAddr=\\([^ ]*\\).*/\\1/p')
@@ -112,6 +115,21 @@ def limit_seconds(limit: str) -> int:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
 
 
+def home_path(text: str) -> Path:
+    """No shell expands a `~` in a file, in quotes or after `--flag=`."""
+    return Path(os.path.expanduser(text))
+
+
+def with_home(settings: Mapping[str, str]) -> dict[str, str]:
+    """The same for the settings that are paths."""
+    paths = filter(PATH_SETTING.fullmatch, settings)
+    return {**settings, **{name: os.path.expanduser(settings[name]) for name in paths}}
+
+
+def output_path(out_dir: Path, run_id: str) -> Path:
+    return out_dir.resolve() / ".slurm" / f"{run_id}.out"
+
+
 def _directive(name: str, value: object) -> str:
     """sbatch reads these lines itself, and knows quotes but no way to escape one."""
     text = str(value)
@@ -160,7 +178,7 @@ class Job:
 
     @property
     def output(self) -> Path:
-        return self.out_dir.resolve() / ".slurm" / f"{self.run_id}.out"
+        return output_path(self.out_dir, self.run_id)
 
     def _directives(self) -> list[str]:
         asked = self.resources
@@ -219,7 +237,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sbatch", action="append", default=[], metavar="OPTION", help="one more for sbatch, as in --sbatch=--mem=0"
     )
-    parser.add_argument("--script", type=Path, metavar="FILE", help="default: train_gpt.py")
+    parser.add_argument("--script", type=home_path, metavar="FILE", help="default: train_gpt.py")
     parser.add_argument("--pack", action="store_true", help="run the script packed, as a record does")
     parser.add_argument("--dry-run", action="store_true", help="print the job script and submit nothing")
     add_json_flag(parser)
@@ -227,12 +245,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def _job(args: argparse.Namespace) -> Job:
     resources = Resources(**{option.name: getattr(args, option.name) for option in fields(Resources)})
-    settings = parse_settings(args.settings)
+    settings = with_home(parse_settings(args.settings))
     if not settings.get("RUN_ID", os.environ.get("RUN_ID")):
         raise UserError("a requeued job finds its run by name. Give one, as in RUN_ID=long.")
     script = Script(args.script, args.pack)
     config = script.config(settings)
-    return Job(script, resources, Path(config.out_dir), config.run_id, settings)
+    return Job(script, resources, home_path(config.out_dir), config.run_id, settings)
 
 
 def run(args: argparse.Namespace) -> int:

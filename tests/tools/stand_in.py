@@ -2,6 +2,7 @@
 
 import hashlib
 import json
+import math
 import os
 import signal
 import sys
@@ -20,16 +21,50 @@ class UserError(Exception):
 class Config:
     seed: int = 0
     score: float = 1.0
-    fault: str = ""  # crash, over, pause (once), or wait (once, for SIGTERM).
+    # crash, raise, over, or slow (over the time limit); or, once: pause, die, wait (for SIGTERM) or hold (for a file).
+    fault: str = ""
+    fault_seed: int = -1  # If set, the fault spares the other seeds.
+    rate: float = 0.01  # The score is best at 0.1,
+    width: int = 4  # and at 6,
+    eval_boost: float = 0.0  # and with much of this.
+    iterations: int = 0  # Each counts as a second of training.
     start_from: str = ""
     note: str = field(default="", metadata={"scope": "local"})
     resume: str = field(default="", metadata={"scope": "local"})
     run_id: str = field(default="", metadata={"scope": "local"})
     out_dir: str = field(default="logs", metadata={"scope": "local"})
 
+    def __post_init__(self):
+        if self.width > 8 and self.rate > 0.5:
+            raise UserError("so high a RATE needs a WIDTH of 8 at most.")
+
     @classmethod
     def from_env(cls, env):
-        return cls(**{f.name: f.type(env[f.name.upper()]) for f in fields(cls) if f.name.upper() in env})
+        try:
+            return cls(**{f.name: f.type(env[f.name.upper()]) for f in fields(cls) if f.name.upper() in env})
+        except ValueError as error:
+            raise UserError(error) from None
+
+
+def trained_score(config):
+    off_best = (math.log10(config.rate) + 1) ** 2 - 1 + abs(config.width - 6) - 2  # 0 at the defaults.
+    return round(config.score + config.seed / 100 + off_best / 10, 12)
+
+
+def misbehave(fault, first):
+    """An exit status, if the run ends here."""
+    if fault == "wait" and first:
+        time.sleep(300)
+    while fault == "hold" and not Path("release").exists():
+        time.sleep(0.05)
+    if fault == "die" and first:
+        os.kill(os.getpid(), signal.SIGKILL)
+    if fault == "raise":
+        raise ZeroDivisionError("a slip in an edit")
+    if fault == "crash":
+        print("error: the loss is not finite", file=sys.stderr)
+        return 2
+    return 0 if fault == "pause" and first else None
 
 
 def main():
@@ -42,12 +77,17 @@ def main():
     signal.signal(signal.SIGTERM, lambda *_: ((folder / "saved").touch(), sys.exit(75)))
     with (folder / "starts").open("a") as starts:
         print(os.environ.get("WORLD_SIZE", 1), file=starts)
-    if config.fault == "wait" and first:
-        time.sleep(300)
-    if config.fault == "crash" or (config.fault == "pause" and first):
-        return 2 if config.fault == "crash" else 0
+    print(f"WARNING: {config.run_id} only pretends to train.")
+    fault = config.fault if config.fault_seed in (-1, config.seed) else ""
+    if (status := misbehave(fault, first)) is not None:
+        return status
     code = Path(__file__).read_bytes()
-    result = {"val_bpb": config.score + config.seed / 100, "steps": 5, "verdict": {"size": config.fault != "over"}}
+    model = Path(config.start_from).read_text() if config.start_from else str(trained_score(config))
+    (folder / "model.bin").write_text(model)
+    (folder / "train_gpt.py").write_bytes(code)
+    verdict = {"size": fault != "over", "train_time": fault != "slow"}
+    result = {"val_bpb": float(model) - config.eval_boost, "steps": 5, "verdict": verdict}
+    result |= {"train_seconds": 0 if config.start_from else config.iterations}
     result |= {"config": asdict(config), "environment": {"code_sha256": hashlib.sha256(code).hexdigest()}}
     (folder / "result.json").write_text(json.dumps(result | {"bytes_code": len(code)}))
     print("done")

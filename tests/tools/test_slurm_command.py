@@ -9,8 +9,8 @@ import pytest
 from entries import STAND_IN, golf, golf_json, refusal, wait_for
 from support import ROOT, read_result, tiny_env, train
 
-from golf.launch import sweep
 from golf.launch.slurm import limit_seconds
+from golf.sweep import runners
 
 AWKWARD = "a b; $(touch ran) `touch ran` 'c' \"d\" \\ \n#SBATCH --nodes=9"
 CPU = ["--gpus-per-node", 0]
@@ -62,6 +62,12 @@ def test_settings_stay_text(capfd):
     head = dry_run(capfd, f"NOTE={AWKWARD}").partition("\ntrap")[0]
     shown = subprocess.run(["bash", "-c", head + '\nprintf %s "$RESUME$NOTE"'], capture_output=True, text=True)
     assert shown.stdout == "1" + AWKWARD and not Path("ran").exists()
+
+
+def test_a_tilde_in_a_path_is_the_home_folder(capfd, monkeypatch):
+    monkeypatch.setenv("HOME", "/home/me")
+    text = dry_run(capfd, "OUT_DIR=~/runs", "START_FROM=~/model.bin")
+    assert "--output=/home/me/runs/.slurm/run.out\n" in text and "START_FROM=/home/me/model.bin\n" in text
 
 
 def test_pack_runs_another_file(capfd):
@@ -193,10 +199,11 @@ def test_on_a_real_cluster_a_job_is_warned_saves_is_requeued_and_finishes(cluste
     assert "is finished" in refusal(capfd, *words)
 
     monkeypatch.delenv("SBATCH_PARTITION")
-    monkeypatch.setattr(sweep, "POLL_SECONDS", 0.5)
+    monkeypatch.setattr(runners, "POLL_SECONDS", 0.5)
     variants = "[variants.good]\n[variants.bad.settings]\nFAULT = 'crash'\n"
     Path("two.toml").write_text(f"seeds = [1]\nscript = '{STAND_IN}'\nslurm.gpus_per_node = 0\n{variants}")
     status, report = golf_json(capfd, "sweep", "two.toml", "--slurm")
     assert (status, [run["status"] for run in report["runs"]]) == (1, ["passed", "unfinished"])
+    assert report["runs"][1]["cause"] == "the loss is not finite"
     assert Path("logs/two/bad_seed1/starts").read_text() == "1\n"
     assert "not requeued" in Path("logs/two/.slurm/bad_seed1.out").read_text()

@@ -52,13 +52,26 @@ def test_each_variant_runs_each_seed_once(spec, capfd):
         ("SCORE=1.3", "failed: val_bpb 1.31 is below 1.4"),
         ("SCORE=nan", "failed: val_bpb nan"),
         ("FAULT=over", "failed: over the size limit"),
-        ("FAULT=crash", "unfinished"),
+        ("FAULT=crash", "unfinished: the loss is not finite"),
+        ("FAULT=raise", "unfinished: ZeroDivisionError: a slip in an edit"),
+        ("FAULT=die", "unfinished: ended by signal 9"),
     ],
 )
 def test_the_exit_status_tells_of_any_failure_and_the_other_runs_go_on(spec, capfd, setting, outcome):
     status, out, _ = golf(capfd, "sweep", spec, setting, "--only", "plain")
     assert status == 1 and outcome in out.splitlines()[1]
     assert starts().keys() == {"plain_seed1", "plain_seed2"}
+
+
+def test_a_run_gets_one_line_and_a_warning_is_shown_once(spec, capfd):
+    spec.write_text(SPEC + "[variants.bad]\nsettings.FAULT = 'crash'")
+    assert golf(capfd, "sweep", spec, "--seeds", 1)[2].splitlines() == [
+        "sweep: plain_seed1 (1 of 3): val_bpb 1.51000",
+        "sweep:   warning: plain_seed1 only pretends to train.",
+        "sweep: other_seed1 (2 of 3): val_bpb 1.59000",
+        "sweep: bad_seed1 (3 of 3): failed: the loss is not finite (see logs/trial/.output/bad_seed1.out)",
+    ]
+    assert "\ndone\n" in golf(capfd, "sweep", spec, "--seeds", 2, "--only", "plain", "--verbose")[2]
 
 
 def test_a_gate_on_a_missing_figure_fails(spec, capfd):
@@ -88,6 +101,20 @@ def test_a_stop_reaches_the_run_and_the_same_command_goes_on(spec, capfd):
         sweep.send_signal(signal.SIGTERM)
     assert sweep.wait() == 130 and Path("logs/trial/plain_seed1/saved").exists()
     assert golf(capfd, *words)[0] == 0 and starts() == {"plain_seed1": ["1", "1"]}
+
+
+def test_a_run_that_outlives_a_killed_sweep_is_waited_for_and_not_started_again(spec):
+    command = [sys.executable, "-m", "golf", "sweep", str(spec), "FAULT=hold", "--seeds", "1", "--only", "plain"]
+    killed = subprocess.Popen(command, env=process_env({}))
+    try:
+        wait_for(lambda: starts().get("plain_seed1") or killed.poll() is not None)
+        killed.kill()
+        again = subprocess.Popen(command, env=process_env({}), stderr=subprocess.PIPE, text=True)
+        assert "still running from an earlier command" in again.stderr.readline()
+    finally:
+        Path("release").touch()
+    assert "val_bpb 1.51000" in again.communicate()[1]
+    assert (killed.wait(), again.returncode, starts()) == (-signal.SIGKILL, 0, {"plain_seed1": ["1"]})
 
 
 def test_pack_and_processes(spec, capfd):

@@ -5,7 +5,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from golf.errors import UserError
-from golf.launch.spec import Gate, read_spec
+from golf.sweep.space import Choices, Range
+from golf.sweep.spec import read_spec
+from golf.sweep.tables import Gate
 
 SPEC = """\
 seeds = [3, 1]
@@ -95,12 +97,82 @@ def test_a_slip_is_named(tmp_path, old, new, cause):
         read(tmp_path, SPEC.replace(old, new))
 
 
+SEARCH = """\
+seeds = [1]
+
+[ranges]
+matrix_lr = { min = 1e-3, max = 1, log = true }
+NUM_LAYERS = { min = 8, max = 12, step = 2 }
+VE_LAYERS.choices = [[2, 3], []]
+
+[search]
+runs = 20
+screen = 0.25
+"""
+
+
+def test_ranges_and_grids_are_read(tmp_path):
+    layers = Choices(("2,3", ""))
+    space = {"MATRIX_LR": Range(0.001, 1, log=True), "NUM_LAYERS": Range(8, 12, step=2), "VE_LAYERS": layers}
+    assert read(tmp_path, SEARCH).space == space
+    grid = read(tmp_path, "seeds = [1]\n[grid]\nswa_enabled = [true, false]\n[variants.a]\n[variants.b]")
+    assert (grid.space, grid.drawn) == ({"variant": Choices(("a", "b")), "SWA_ENABLED": Choices(("1", "0"))}, False)
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ("{ min = 8, max = 12, step = 2 }", "[8, 12]", "NUM_LAYERS must be either"),
+        ("step = 2", "choices = [1]", "NUM_LAYERS must be either"),
+        ("step = 2", "step = 3", "do not lead from its min to its max"),
+        ("step = 2", "step = 0", "above 0"),
+        ("min = 8", "low = 8", "Did you mean min"),
+        ("min = 8", "min = 12", "a larger max"),
+        ("min = 8", 'min = "8"', "without quotes"),
+        ("max = 12", "max = inf", "finite"),
+        ("1e-3", "0", "needs a min above 0"),
+        ("[[2, 3], []]", "[1, 1.0]", "each once"),
+        ("[[2, 3], []]", "[]", "one value or more"),
+        ("matrix_lr", "seed", "use seeds"),
+        ("matrix_lr", "num_layers", "one name twice"),
+        ("runs = 20", "", "needs a budget"),
+        ("runs = 20", "runs = 0", "1 or more"),
+        ("runs = 20", "gpu_hour = 2", "Did you mean gpu_hours"),
+        ("runs = 20", "MUON_WD = [1]", r"under \[grid\] or"),
+        ("seeds = [1]", "runs = 20", r"belongs under \[search\]"),
+        ("0.25", "150", "share of the full run"),
+        ("screen = 0.25", "also_scale = ['A']", "is for screening"),
+        ("screen = 0.25", "from_runs = 'logs'", "Take seeds out"),
+        ("runs = 20", "runs = 20\nfrom_runs = 'logs'", "trains nothing"),
+        ("[search]", "[grid]\nA = [1]\n[search]", "not both"),
+        ("[search]", "[variants.trial1]\n[search]", "another name"),
+        (SEARCH, "seeds = [1]\n[grid]", "nothing to search"),
+        (SEARCH, "seeds = [1]\n[grid]\nA = '1, 2'", "grid.A must be a list"),
+    ],
+)
+def test_a_slip_in_a_search_is_named(tmp_path, old, new, cause):
+    with pytest.raises(UserError, match=f"trial.toml.*{cause}"):
+        read(tmp_path, SEARCH.replace(old, new))
+
+
+def test_a_tilde_is_the_home_folder_unless_an_earlier_sweep_lies_under_it(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("HOME", str(home := tmp_path / "home"))
+    text = "seeds = [1]\nout_dir = '~/runs'\nscript = '~/a.py'\nsettings = { DATA_PATH = '~/data', NOTE = '~' }"
+    spec = read(tmp_path, text)
+    assert (spec.out_dir, spec.script) == (home / "runs", home / "a.py")
+    assert spec.variants[0].settings == {"DATA_PATH": f"{home}/data", "NOTE": "~"}
+    Path("~/runs").mkdir(parents=True)
+    assert read(tmp_path, text).out_dir == Path("~/runs")
+
+
 KEYS = ["format_version", "out_dir", "script", "processes", "settings", "settings.A", "gates", "gates.steps"]
 KEYS += ["gates.steps.max", "variants", "variants.a", "variants.a.gates", "slurm", "slurm.sbatch", "slurm.time"]
+KEYS += ["grid", "grid.A", "ranges", "ranges.A", "ranges.A.min", "ranges.A.choices", "search", "search.screen"]
 VALUES = ["1", "-1", "nan", "true", '""', '"a"', "[]", "[1]", "[[]]", "[{}]", "{}", "{a = 1}", "12:00:00"]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=200)
+@settings(derandomize=True, database=None, deadline=None, max_examples=300)
 @given(st.sampled_from(KEYS), st.sampled_from(VALUES))
 def test_any_value_anywhere_is_read_or_refused_by_name(tmp_path_factory, key, value):
     try:

@@ -1,25 +1,15 @@
-"""A sweep's TOML file, read and checked whole before anything runs."""
+"""The tables of a spec as they are written, and slips in them put into the words of someone who writes TOML."""
 
 import difflib
 import math
-import re
-import sys
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, fields
-from pathlib import Path
+from dataclasses import fields
 from typing import Annotated, Any, Literal, get_args
 
 from pydantic import BaseModel, Field, ValidationError, WrapValidator, create_model, field_validator, model_validator
 
 from golf.errors import UserError
-from golf.files import read_text
 from golf.launch.slurm import Resources
-from golf.script.frozen import as_variable
-
-if sys.version_info >= (3, 11):
-    import tomllib
-else:
-    import tomli as tomllib
 
 FORMAT_VERSION = 1
 # Figures of result.json that a gate can bound.
@@ -39,15 +29,11 @@ Figure = Literal[
     "bytes_code",
     "model_params",
 ]
-SET_BY_SWEEP = {
-    "SEED": "seeds",
-    "RUN_ID": "the variants' names",
-    "OUT_DIR": "out_dir",
-    "RESUME": "nothing: it is always 1",
-}
-# pydantic's kinds of error, in the words of someone who writes TOML.
+# What each of pydantic's kinds of error asks for.
 KINDS = {
     "int_type": "a whole number",
+    "float_type": "a number without quotes",
+    "finite_number": "a finite number",
     "bool_type": "true or false",
     "string_type": "text in quotes",
     "list_type": "a list",
@@ -57,6 +43,7 @@ KINDS = {
     "model_type": "a table",
 }
 UNKNOWN_KEY = ("extra_forbidden", "literal_error")
+OPTUNAS_WORDS = {"low": "min", "high": "max"}
 
 
 def _one_complaint(complaint: str) -> WrapValidator:
@@ -71,10 +58,14 @@ def _one_complaint(complaint: str) -> WrapValidator:
     return WrapValidator(validate)
 
 
-Scalar = bool | int | float | Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Text = Annotated[str, Field(pattern=r"^[^\x00]*$")]
+Scalar = bool | int | float | Text
 Setting = Annotated[Scalar | list[Scalar], _one_complaint("must be a number, text, true, false or a list of them")]
 Number = int | Annotated[float, Field(ge=-math.inf)]  # Any but nan.
 Bound = Annotated[Number, _one_complaint("is a bound, and bounds must be numbers without quotes")]
+Finite = Annotated[float, Field(allow_inf_nan=False)]
+Positive = Annotated[Finite, Field(gt=0), _one_complaint("must be a number above 0")]
+Count = Annotated[int, Field(ge=1), _one_complaint("must be a whole number of 1 or more")]
 
 
 class Table(BaseModel, strict=True, extra="forbid", frozen=True):
@@ -104,6 +95,55 @@ class VariantTable(Table, frozen=True):
     gates: dict[Figure, Gate] = Field(default_factory=dict)
 
 
+class RangeTable(Table, frozen=True):
+    min: Finite | None = None
+    max: Finite | None = None
+    log: bool = False
+    step: Positive | None = None
+    choices: list[Setting] | None = None
+
+    @model_validator(mode="before")
+    @classmethod
+    def _has_one_form(cls, table: object) -> object:
+        # A bare [0.01, 0.1] could be two choices or two bounds.
+        if not isinstance(table, dict) or not table or ("choices" in table and len(table) > 1):
+            raise ValueError("must be either as in { min = 1, max = 4 } or as in { choices = [1, 4] }.")
+        return table
+
+    @model_validator(mode="after")
+    def _can_be_drawn_from(self) -> "RangeTable":
+        if self.choices is not None:
+            return self
+        if self.min is None or self.max is None or self.min >= self.max:
+            raise ValueError("needs a min and a larger max. One fixed value goes under [settings].")
+        if self.log and (self.min <= 0 or self.step):
+            raise ValueError("has log = true, which needs a min above 0 and no step.")
+        return self
+
+
+class SearchTable(Table, frozen=True):
+    trials: Count | None = None
+    runs: Count | None = None
+    gpu_hours: Positive | None = None
+    screen: float | None = None
+    also_scale: list[str] = Field(default_factory=list)
+    finalists: Count | None = None
+    parallel: Count | None = None
+    from_runs: list[Text] = Field(default_factory=list)
+
+    @field_validator("screen")
+    @classmethod
+    def _is_a_share(cls, share: float) -> float:
+        if not 0 < share < 1:
+            raise ValueError(f"is a share of the full run, above 0 and below 1, not {share:g}. A quarter is 0.25.")
+        return share
+
+    @field_validator("from_runs", mode="before")
+    @classmethod
+    def _one_or_several(cls, paths: object) -> object:
+        return [paths] if isinstance(paths, str) else paths
+
+
 SLURM_KEYS: dict[str, Any] = {option.name: (option.type, option.default) for option in fields(Resources)}
 SlurmTable = create_model("SlurmTable", __base__=Table, **SLURM_KEYS)
 
@@ -118,6 +158,9 @@ class SpecFile(VariantTable, frozen=True):
     pack: bool = False
     processes: int = 0
     variants: dict[str, VariantTable] = Field(default_factory=dict)
+    grid: dict[str, list[Setting]] = Field(default_factory=dict)
+    ranges: dict[str, RangeTable] = Field(default_factory=dict)
+    search: SearchTable = SearchTable()
     slurm: Resources = Resources()
 
     @field_validator("format_version")
@@ -135,30 +178,16 @@ class SpecFile(VariantTable, frozen=True):
         return Resources(**dict(SlurmTable.model_validate(table)))
 
 
-@dataclass(frozen=True)
-class Variant:
-    name: str
-    settings: dict[str, str]
-    gates: dict[Figure, Gate]
-
-
-@dataclass(frozen=True)
-class Spec:
-    seeds: list[int]
-    variants: list[Variant]
-    out_dir: Path
-    script: Path | None
-    pack: bool
-    processes: int  # 0 is one for each GPU.
-    slurm: Resources
-
-
 def _keys_of(table: Sequence[str]) -> Collection[str]:
     match table:
         case []:
             return SpecFile.model_fields
         case ["slurm"]:
             return SLURM_KEYS
+        case ["search"]:
+            return SearchTable.model_fields
+        case ["ranges", _]:
+            return RangeTable.model_fields
         case ["variants", _]:
             return VariantTable.model_fields
         case ["gates"] | ["variants", _, "gates"]:
@@ -171,12 +200,16 @@ def _unknown_key(place: Sequence[str]) -> str:
     known = _keys_of(table)
     if key.isupper() and len(table) == 2 and table[0] == "variants":
         return f"{'.'.join(place)} is a setting. Put it under [{'.'.join(table)}.settings]."
-    close = difflib.get_close_matches(key.lower(), known, n=1)
+    if key.isupper() and table == ["search"]:
+        return f"search.{key} is a setting. Put it under [grid] or [ranges]."
+    if not table and key in SearchTable.model_fields:
+        return f"{key} belongs under [search]."
+    close = difflib.get_close_matches(OPTUNAS_WORDS.get(key, key.lower()), known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The keys there are: {', '.join(known)}."
     return f"unknown key {'.'.join(place)}. {hint}"
 
 
-def _first_slip(error: ValidationError) -> str:
+def first_slip(error: ValidationError) -> str:
     slip = error.errors()[0]
     place = [str(part) for part in slip["loc"] if part != "[key]"]
     if slip["type"] in UNKNOWN_KEY:
@@ -184,57 +217,3 @@ def _first_slip(error: ValidationError) -> str:
     if slip["type"] in KINDS:
         return f"{'.'.join(place)} must be {KINDS[slip['type']]}, not {slip['input']!r}."
     return f"{'.'.join(place)} {slip['msg'].removeprefix('Value error, ')}"
-
-
-def refuse_owned(settings: Collection[str]) -> None:
-    for name in SET_BY_SWEEP.keys() & settings:
-        raise UserError(f"the sweep sets {name} for each run. Take it out, and use {SET_BY_SWEEP[name]}.")
-
-
-def checked_seeds(seeds: list[int]) -> list[int]:
-    if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
-        raise UserError(f"seeds must list different whole numbers, as in seeds = [42, 314, 999], not {seeds}.")
-    return seeds
-
-
-def _settings(table: VariantTable, place: str) -> dict[str, str]:
-    settings = {name.upper(): as_variable(value) for name, value in table.settings.items()}
-    if len(settings) < len(table.settings):
-        raise UserError(f"{place}settings has one name twice, in different case. Keep one.")
-    refuse_owned(settings)
-    return settings
-
-
-def _variant(name: str, own: VariantTable, shared: VariantTable) -> Variant:
-    if not re.fullmatch(r"\w[\w.+-]*", name):
-        raise UserError(f"the variant {name!r} names files. Use only letters, digits and _ . + -")
-    return Variant(name, _settings(shared, "") | _settings(own, f"variants.{name}."), shared.gates | own.gates)
-
-
-def _spec(file: SpecFile, name: str) -> Spec:
-    if file.processes < 0:
-        raise UserError("processes must be 1 or more, or 0 for one on each GPU.")
-    variants = file.variants or {re.sub(r"\W", "_", name): VariantTable()}
-    return Spec(
-        seeds=checked_seeds(file.seeds),
-        variants=[_variant(variant, own, file) for variant, own in variants.items()],
-        out_dir=Path(f"logs/{name}" if file.out_dir is None else file.out_dir),
-        script=Path(file.script) if file.script else None,
-        pack=file.pack,
-        processes=file.processes,
-        slurm=file.slurm,
-    )
-
-
-def read_spec(path: Path) -> Spec:
-    text = read_text(path)
-    try:
-        return _spec(SpecFile.model_validate(tomllib.loads(text)), path.stem)
-    except tomllib.TOMLDecodeError as error:
-        hint = "Text goes in straight quotes, and a Windows path in single ones."
-        hint += " The file also has no-break spaces: retype them." if "\xa0" in text else ""
-        raise UserError(f"{path} is not valid TOML: {error}. {hint}") from None
-    except ValidationError as error:
-        raise UserError(f"{path}: {_first_slip(error)}") from None
-    except UserError as error:
-        raise UserError(f"{path}: {error}") from None

@@ -1,0 +1,98 @@
+"""What a search repeats a trial over: seeds to train, or finished runs whose models are scored again."""
+
+import glob
+import os
+import re
+from collections.abc import Sequence
+from dataclasses import dataclass, field, fields
+from pathlib import Path
+
+from golf.errors import UserError
+from golf.script.frozen import Script, as_variable
+from golf.sweep.runs import Json, read_result
+from golf.sweep.space import VARIANT
+from golf.sweep.spec import Spec
+
+EVALUATION_KNOB = re.compile(r"(EVAL|TTT|MIXER)_\w+|MAX_EVAL_SECONDS")  # For scripts that give these no scope.
+
+
+@dataclass(frozen=True)
+class Repeat:
+    seed: int
+    suffix: str = ""
+    settings: dict[str, str] = field(default_factory=dict)
+
+
+def _runs_at(pattern: str) -> list[Path]:
+    """A run's folder, a file in it, a folder of runs, or a pattern for any of these."""
+    expanded = os.path.expanduser(pattern)
+    paths = [Path(path) for path in ([expanded] if os.path.exists(expanded) else sorted(glob.glob(expanded)))]
+    models = [path.with_name(path.stem) / "model.bin" for path in paths if path.suffix == ".txt"]
+    models += [path.with_name("model.bin") for path in paths if path.is_file()]
+    models += [model for path in paths for model in (path / "model.bin", *sorted(path.glob("*/model.bin")))]
+    folders = [model.parent.resolve() for model in models if model.is_file() and read_result(model.parent)]
+    if not folders:
+        raise UserError(f"search.from_runs: {pattern} is no finished run with a model.bin, and holds none.")
+    return folders
+
+
+def finished_runs(patterns: Sequence[str]) -> list[Path]:
+    folders = list(dict.fromkeys(folder for pattern in patterns for folder in _runs_at(pattern)))
+    names = [folder.name for folder in folders]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise UserError(f"search.from_runs has two runs called {twice[0]}. Search them in separate specs.")
+    return folders
+
+
+def own_script(folders: Sequence[Path]) -> Path:
+    """The script that trained the runs has their forward pass, and the size that their models were fitted beside."""
+    scripts = [folder / "train_gpt.py" for folder in folders]
+    if not all(map(Path.is_file, scripts)) or len({script.read_bytes() for script in scripts}) > 1:
+        raise UserError('the runs in search.from_runs do not hold one train_gpt.py. Name one, as in script = "...".')
+    return scripts[0]
+
+
+def _scopes(script: Script) -> dict[str, str]:
+    scopes = {knob.name.upper(): knob.metadata.get("scope", "") for knob in fields(script.module.Config)}
+    return scopes | dict.fromkeys(filter(EVALUATION_KNOB.fullmatch, scopes), "evaluation")
+
+
+def _evaluation_settings(result: Json, script: Script) -> dict[str, str]:
+    """Those of the run's last score. Only unusual ones are stated, since the script warns of any that is idle."""
+    used = {name.upper(): as_variable(value) for name, value in result.get("config", {}).items()}
+    recipe = {"RECIPE": used["RECIPE"]} if "RECIPE" in used else {}
+    usual = script.config(recipe)
+    # model.bin remembers the first attempt's settings, so one that has changed since must be stated too.
+    earlier = [pair for attempt in result.get("evaluations", []) for pair in attempt["settings"].items()]
+    others = [(name.upper(), as_variable(value)) for name, value in (*vars(usual).items(), *earlier)]
+    scopes = _scopes(script)
+    names = [name for name, value in others if scopes.get(name) == "evaluation" and used.get(name, value) != value]
+    return recipe | {name: used[name] for name in names}
+
+
+def _rescoring(folder: Path, spec: Spec, script: Script) -> Repeat:
+    result = read_result(folder) or {}
+    config = result.get("config", {})
+    settings = _evaluation_settings(result, script) | {"START_FROM": str(folder / "model.bin")}
+    if not any("DATA_PATH" in names for names in (os.environ, *(variant.settings for variant in spec.variants))):
+        settings |= {name.upper(): config[name] for name in ("data_path", "tokenizer_path") if config.get(name)}
+    return Repeat(config.get("seed", 0), folder.name, settings)
+
+
+def repeats_of(spec: Spec, script: Script, finished: Sequence[Path]) -> list[Repeat]:
+    scopes = _scopes(script)
+    searched = {name: scopes.get(name, "local") for name in spec.space if name != VARIANT}
+    if finished:
+        if trained := [name for name, scope in searched.items() if scope not in ("evaluation", "local")]:
+            raise UserError(f"{trained[0]} cannot change a finished model. Search it without search.from_runs.")
+        return [_rescoring(folder, spec, script) for folder in finished]
+    if set(searched.values()) == {"evaluation"} and VARIANT not in spec.space and not starts_from_a_file(spec):
+        raise UserError(
+            f"every trial would train the same model, since training does not read {', '.join(searched)}. "
+            'Train it once, and in place of seeds name those runs under [search], as in from_runs = ["logs/record"].'
+        )
+    return [Repeat(seed) for seed in spec.seeds]
+
+
+def starts_from_a_file(spec: Spec) -> bool:
+    return any(variant.settings.get("START_FROM") for variant in spec.variants)

@@ -1,0 +1,164 @@
+"""A sweep's TOML file, read and checked whole before anything runs."""
+
+import re
+import sys
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TypeVar
+
+from pydantic import ValidationError
+
+from golf.errors import UserError
+from golf.files import read_text
+from golf.launch.slurm import Resources, home_path, with_home
+from golf.script.frozen import as_variable
+from golf.sweep.space import VARIANT, Axis, Choices, Range, canonical
+from golf.sweep.tables import Figure, Gate, RangeTable, SearchTable, SpecFile, VariantTable, first_slip
+
+if sys.version_info >= (3, 11):
+    import tomllib
+else:
+    import tomli as tomllib
+
+SET_BY_SWEEP = {
+    "SEED": "seeds",
+    "RUN_ID": "the variants' names",
+    "OUT_DIR": "out_dir",
+    "RESUME": "nothing: it is always 1",
+}
+
+Value = TypeVar("Value")
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    settings: dict[str, str]
+    gates: dict[Figure, Gate]
+
+
+@dataclass(frozen=True)
+class Spec:
+    seeds: list[int]  # Empty where finished runs take their place.
+    variants: list[Variant]
+    out_dir: Path
+    script: Path | None
+    pack: bool
+    processes: int  # 0 is one for each GPU.
+    slurm: Resources
+    space: dict[str, Axis]  # Empty unless the spec is a search.
+    drawn: bool  # Whether Optuna draws the trials. If not, every point of the space is one.
+    search: SearchTable
+
+
+def refuse_owned(settings: Collection[str]) -> None:
+    for name in SET_BY_SWEEP.keys() & settings:
+        raise UserError(f"the sweep sets {name} for each run. Take it out, and use {SET_BY_SWEEP[name]}.")
+
+
+def checked_seeds(seeds: list[int]) -> list[int]:
+    if not seeds or min(seeds) < 0 or len(set(seeds)) < len(seeds):
+        raise UserError(f"seeds must list different whole numbers, as in seeds = [42, 314, 999], not {seeds}.")
+    return seeds
+
+
+def _by_variable(table: Mapping[str, Value], place: str) -> dict[str, Value]:
+    upper = {name.upper(): value for name, value in table.items()}
+    if len(upper) < len(table):
+        raise UserError(f"{place} has one name twice, in different case. Keep one.")
+    refuse_owned(upper)
+    return upper
+
+
+def _settings(table: VariantTable, place: str) -> dict[str, str]:
+    named = _by_variable(table.settings, f"{place}settings")
+    return with_home({name: as_variable(value) for name, value in named.items()})
+
+
+def _variant(name: str, own: VariantTable, shared: VariantTable) -> Variant:
+    if not re.fullmatch(r"\w[\w.+-]*", name):
+        raise UserError(f"the variant {name!r} names files. Use only letters, digits and _ . + -")
+    return Variant(name, _settings(shared, "") | _settings(own, f"variants.{name}."), shared.gates | own.gates)
+
+
+def _choices(name: str, values: Sequence[object], place: str) -> Choices:
+    texts = tuple(with_home({name: as_variable(value)})[name] for value in values)
+    if not texts or len(set(map(canonical, texts))) < len(texts):
+        raise UserError(f"{place}.{name} must list one value or more, each once.")
+    return Choices(texts)
+
+
+def _range(name: str, table: RangeTable) -> Axis:
+    if table.min is None or table.max is None:
+        return _choices(name, table.choices or [], "ranges")
+    axis = Range(table.min, table.max, table.log, table.step)
+    if not axis.on_step(axis.high):
+        raise UserError(f"ranges.{name} has steps of {axis.step:g}, which do not lead from its min to its max.")
+    return axis
+
+
+def _space(file: SpecFile) -> dict[str, Axis]:
+    if file.grid and file.ranges:
+        raise UserError("give [grid] or [ranges], not both. A list goes under [ranges] as { choices = [...] }.")
+    space = {name: _range(name, table) for name, table in _by_variable(file.ranges, "ranges").items()}
+    space |= {name: _choices(name, values, "grid") for name, values in _by_variable(file.grid, "grid").items()}
+    searches = bool(file.model_fields_set & {"grid", "ranges", "search"})
+    if searches and len(file.variants) > 1:
+        return {VARIANT: Choices(tuple(file.variants)), **space}
+    if searches and not space:
+        raise UserError("there is nothing to search. Name a knob under [grid] or [ranges].")
+    return space
+
+
+def _check_search(file: SpecFile) -> None:
+    search = file.search
+    if file.ranges and not (search.trials or search.runs or search.gpu_hours):
+        raise UserError("[ranges] needs a budget. Under [search], give runs, gpu_hours or trials, as in runs = 30.")
+    if search.also_scale and not search.screen:
+        raise UserError("search.also_scale is for screening. Add screen = 0.25, or take it out.")
+    if search.from_runs and search.screen:
+        raise UserError("search.screen shortens training, and search.from_runs trains nothing. Take one out.")
+    if search.from_runs and file.seeds:
+        raise UserError("the runs in search.from_runs take the place of seeds. Take seeds out.")
+    if taken := [name for name in file.variants if re.fullmatch(r"trial\d+", name)]:
+        raise UserError(f"a search names its own trials {taken[0]} and so on. Give variants.{taken[0]} another name.")
+
+
+def _out_dir(text: str) -> Path:
+    """Earlier versions made a folder that is called `~`. A sweep that lies there goes on there."""
+    return Path(text) if Path(text).is_dir() and not home_path(text).exists() else home_path(text)
+
+
+def _spec(file: SpecFile, name: str) -> Spec:
+    if file.processes < 0:
+        raise UserError("processes must be 1 or more, or 0 for one on each GPU.")
+    if space := _space(file):
+        _check_search(file)
+    variants = file.variants or {"baseline" if space else re.sub(r"\W", "_", name): VariantTable()}
+    return Spec(
+        seeds=[] if file.search.from_runs else checked_seeds(file.seeds),
+        variants=[_variant(variant, own, file) for variant, own in variants.items()],
+        out_dir=_out_dir(f"logs/{name}" if file.out_dir is None else file.out_dir),
+        script=home_path(file.script) if file.script else None,
+        pack=file.pack,
+        processes=file.processes,
+        slurm=file.slurm,
+        space=space,
+        drawn=bool(file.ranges),
+        search=file.search,
+    )
+
+
+def read_spec(path: Path) -> Spec:
+    text = read_text(path)
+    try:
+        return _spec(SpecFile.model_validate(tomllib.loads(text)), path.stem)
+    except tomllib.TOMLDecodeError as error:
+        hint = "Text goes in straight quotes, and a Windows path in single ones."
+        hint += " The file also has no-break spaces: retype them." if "\xa0" in text else ""
+        raise UserError(f"{path} is not valid TOML: {error}. {hint}") from None
+    except ValidationError as error:
+        raise UserError(f"{path}: {first_slip(error)}") from None
+    except UserError as error:
+        raise UserError(f"{path}: {error}") from None

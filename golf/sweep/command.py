@@ -109,7 +109,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 def run(args: argparse.Namespace) -> int:
     spec = _overridden(read_spec(args.spec), args)
-    finished = finished_runs(spec.search.from_runs)
+    finished = finished_runs(spec.search.from_runs, spec.out_dir)
     script = _script(spec, finished)
     runner = OnSlurm(spec, script, Progress(False)) if args.slurm else Here(spec, script, Progress(args.verbose))
     if spec.space:

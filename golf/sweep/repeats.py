@@ -23,21 +23,26 @@ class Repeat:
     settings: dict[str, str] = field(default_factory=dict)
 
 
-def _runs_at(pattern: str) -> list[Path]:
-    """A run's folder, a file in it, a folder of runs, or a pattern for any of these."""
+def _folders_at(path: Path) -> list[Path]:
+    """A run may be named by its log, by a file in its folder, by that folder, or by the one above."""
+    if path.is_file():
+        return [path.with_suffix("") if path.suffix == ".txt" else path.parent]
+    return [path, *sorted(path.glob("*"))]
+
+
+def _runs_at(pattern: str, out_dir: Path) -> list[Path]:
     expanded = os.path.expanduser(pattern)
     paths = [Path(path) for path in ([expanded] if os.path.exists(expanded) else sorted(glob.glob(expanded)))]
-    models = [path.with_name(path.stem) / "model.bin" for path in paths if path.suffix == ".txt"]
-    models += [path.with_name("model.bin") for path in paths if path.is_file()]
-    models += [model for path in paths for model in (path / "model.bin", *sorted(path.glob("*/model.bin")))]
-    folders = [model.parent.resolve() for model in models if model.is_file() and read_result(model.parent)]
+    folders = [folder.resolve() for path in paths for folder in _folders_at(path)]
+    folders = [folder for folder in folders if folder.parent != out_dir.resolve()]  # Those are this search's own.
+    folders = [folder for folder in folders if (folder / "model.bin").is_file() and read_result(folder)]
     if not folders:
-        raise UserError(f"search.from_runs: {pattern} is no finished run with a model.bin, and holds none.")
+        raise UserError(f"search.from_runs: {pattern} names no finished run with a model.bin outside {out_dir}.")
     return folders
 
 
-def finished_runs(patterns: Sequence[str]) -> list[Path]:
-    folders = list(dict.fromkeys(folder for pattern in patterns for folder in _runs_at(pattern)))
+def finished_runs(patterns: Sequence[str], out_dir: Path) -> list[Path]:
+    folders = list(dict.fromkeys(folder for pattern in patterns for folder in _runs_at(pattern, out_dir)))
     names = [folder.name for folder in folders]
     if twice := [name for name in names if names.count(name) > 1]:
         raise UserError(f"search.from_runs has two runs called {twice[0]}. Search them in separate specs.")

@@ -1,5 +1,6 @@
 """The course of a search: the baseline, one run of each trial, then the finalists on every seed at full length."""
 
+import importlib
 import itertools
 import math
 import zlib
@@ -26,6 +27,8 @@ class Search:
         self.budget = Budget(trials)
         self.grid = iter(()) if self.spec.drawn else corners(trials.space)
         self.random_trials = 2 * len(trials.space) + 1  # A model of the scores needs something to go on.
+        if self.spec.drawn:
+            importlib.import_module("optuna")  # If it is missing, that should show before the baseline has trained.
         self._load()
 
     def runs(self) -> list[Run]:

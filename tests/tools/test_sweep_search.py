@@ -223,7 +223,7 @@ def files_in(folder):
     return {path: path.read_bytes() for path in Path(folder).rglob("*") if path.is_file()}
 
 
-@pytest.mark.parametrize("pattern", ["trained", "~/trained/s_seed*", "trained/*/model.bin"])
+@pytest.mark.parametrize("pattern", ["trained", "~/trained/s_seed*", "trained/*/model.bin", "*/*"])
 def test_evaluation_knobs_are_searched_on_finished_runs(capfd, monkeypatch, tmp_path, pattern):
     monkeypatch.setenv("HOME", str(tmp_path))
     golf(capfd, "sweep", write("settings = { SCORE = 2, EVAL_BOOST = 0.001 }"), "--out-dir", "trained")
@@ -236,6 +236,7 @@ def test_evaluation_knobs_are_searched_on_finished_runs(capfd, monkeypatch, tmp_
     ]
     # The lead is a tenth of the gap between the seeds, but it holds on each model.
     assert report["warnings"] == [] and files_in("trained") == before
+    assert golf_json(capfd, "sweep", spec)[1] == report
     assert "RATE cannot change" in refusal(capfd, "sweep", write("search.from_runs = 'trained'\ngrid.RATE = [1]", ""))
     assert "no finished run" in refusal(capfd, "sweep", write("search.from_runs = 'x*'\ngrid.EVAL_BOOST = [1]", ""))
 

@@ -241,11 +241,12 @@ def test_evaluation_knobs_are_searched_on_finished_runs(capfd, monkeypatch, tmp_
     assert "no finished run" in refusal(capfd, "sweep", write("search.from_runs = 'x*'\ngrid.EVAL_BOOST = [1]", ""))
 
 
-def test_a_real_model_is_scored_again_as_its_own_run_would_have(capfd, dataset):
-    trained = train(dataset, "trained", EVAL_STRIDE=16)
+def test_a_real_model_is_scored_again_from_the_settings_of_its_last_score(capfd, dataset):
+    train(dataset, "trained", EVAL_STRIDE=16)
+    trained = train(dataset, "trained", EVAL_STRIDE=64, EVAL_SEQ_LEN=128, RESUME=1)  # model.bin keeps the first's.
     report = golf_json(capfd, "sweep", write("search.from_runs = 'trained'\ngrid.EVAL_STRIDE = [16, 64]", ""))[1]
     scores = {each["knobs"]["EVAL_STRIDE"]: each["val_bpb"] for each in report["ranking"]}
-    assert scores["16"] == trained["val_bpb"] != scores["64"]
+    assert scores["64"] == trained["val_bpb"] != scores["16"]
     assert [(run["steps"], run["bytes_total"]) for run in report["runs"]] == [(0, trained["bytes_total"])] * 2
 
 

@@ -32,7 +32,7 @@ COMMANDS = {
     "bench comm": Command("bench.comm", "measure collective bandwidth, under torchrun"),
     "bench export": Command("bench.export", "compare export methods at equal bytes"),
     "plan": Command("launch.plan.command", "show what a run would do, without data or a GPU"),
-    "sweep": Command("launch.sweep", "run named settings over seeds"),
+    "sweep": Command("sweep.command", "run named settings over seeds, or search for the best"),
     "slurm": Command("launch.slurm", "submit a run that survives time limits"),
     "compare": Command("runs.compare", "test whether a difference between runs is real"),
     "diff": Command("runs.diff.command", "tell where in the text two models differ"),

@@ -22,6 +22,7 @@ from typing import Any
 from golf.console import add_json_flag, print_json
 from golf.errors import UserError
 from golf.files import write_whole
+from golf.paths import user_path
 from golf.script.frozen import Script, parse_settings
 
 SAVE_SECONDS = 30  # What torchrun gives its workers after SIGTERM.
@@ -115,13 +116,8 @@ def limit_seconds(limit: str) -> int:
     return int(match[1] or 0) * 86400 + sum(part * unit for part, unit in zip(parts, units))
 
 
-def home_path(text: str) -> Path:
-    """No shell expands a `~` in a file, in quotes or after `--flag=`."""
-    return Path(os.path.expanduser(text))
-
-
 def with_home(settings: Mapping[str, str]) -> dict[str, str]:
-    """The same for the settings that are paths."""
+    """With `~` expanded in those that are paths, which no shell does in a file or in quotes."""
     paths = filter(PATH_SETTING.fullmatch, settings)
     return {**settings, **{name: os.path.expanduser(settings[name]) for name in paths}}
 
@@ -237,7 +233,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     parser.add_argument(
         "--sbatch", action="append", default=[], metavar="OPTION", help="one more for sbatch, as in --sbatch=--mem=0"
     )
-    parser.add_argument("--script", type=home_path, metavar="FILE", help="default: train_gpt.py")
+    parser.add_argument("--script", type=user_path, metavar="FILE", help="default: train_gpt.py")
     parser.add_argument("--pack", action="store_true", help="run the script packed, as a record does")
     parser.add_argument("--dry-run", action="store_true", help="print the job script and submit nothing")
     add_json_flag(parser)
@@ -250,7 +246,7 @@ def _job(args: argparse.Namespace) -> Job:
         raise UserError("a requeued job finds its run by name. Give one, as in RUN_ID=long.")
     script = Script(args.script, args.pack)
     config = script.config(settings)
-    return Job(script, resources, home_path(config.out_dir), config.run_id, settings)
+    return Job(script, resources, user_path(config.out_dir), config.run_id, settings)
 
 
 def run(args: argparse.Namespace) -> int:

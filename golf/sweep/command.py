@@ -14,7 +14,8 @@ from pathlib import Path
 
 from golf.console import add_json_flag, print_json
 from golf.errors import UserError
-from golf.launch.slurm import home_path, with_home
+from golf.launch.slurm import with_home
+from golf.paths import user_path
 from golf.script.frozen import Script, parse_settings
 from golf.sweep.conclusion import report_search
 from golf.sweep.progress import Progress, say
@@ -23,7 +24,7 @@ from golf.sweep.report import report_runs
 from golf.sweep.runners import Here, OnSlurm, Runner
 from golf.sweep.runs import Run, staleness
 from golf.sweep.search import Search
-from golf.sweep.spec import Spec, checked_seeds, read_spec, refuse_owned
+from golf.sweep.spec import Spec, checked_seeds, out_folder, read_spec, refuse_owned
 from golf.sweep.trials import Trials
 
 
@@ -92,13 +93,13 @@ def _search(search: Search, runner: Runner, args: argparse.Namespace) -> bool:
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
-    parser.add_argument("spec", type=home_path, metavar="SPEC", help="a TOML file, such as those in examples/")
+    parser.add_argument("spec", type=user_path, metavar="SPEC", help="a TOML file, such as those in examples/")
     parser.add_argument(
         "settings", nargs="*", default=[], metavar="NAME=VALUE", help="settings that outrank the spec's"
     )
     parser.add_argument("--only", action="append", metavar="VARIANT", help="run this variant; may be repeated")
     parser.add_argument("--seeds", nargs="+", type=int, metavar="N", help="in place of the spec's")
-    parser.add_argument("--out-dir", type=home_path, metavar="FOLDER", help="in place of the spec's")
+    parser.add_argument("--out-dir", type=out_folder, metavar="FOLDER", help="in place of the spec's")
     parser.add_argument("--slurm", action="store_true", help="submit each run as the spec's [slurm] says, and wait")
     parser.add_argument("--allow-stale", action="store_true", help="keep runs finished with other code or settings")
     parser.add_argument("--retry-failed", action="store_true", help="start a search's crashed runs again")

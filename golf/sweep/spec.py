@@ -11,7 +11,8 @@ from pydantic import ValidationError
 
 from golf.errors import UserError
 from golf.files import read_text
-from golf.launch.slurm import Resources, home_path, with_home
+from golf.launch.slurm import Resources, with_home
+from golf.paths import user_path
 from golf.script.frozen import as_variable
 from golf.sweep.space import VARIANT, Axis, Choices, Range, canonical
 from golf.sweep.tables import Figure, Gate, RangeTable, SearchTable, SpecFile, VariantTable, first_slip
@@ -125,9 +126,11 @@ def _check_search(file: SpecFile) -> None:
         raise UserError(f"a search names its own trials {taken[0]} and so on. Give variants.{taken[0]} another name.")
 
 
-def _out_dir(text: str) -> Path:
+def out_folder(text: str) -> Path:
     """Earlier versions made a folder that is called `~`. A sweep that lies there goes on there."""
-    return Path(text) if Path(text).is_dir() and not home_path(text).exists() else home_path(text)
+    if Path(text).is_dir() and not user_path(text).exists():
+        return Path(text).absolute()  # Or the script would expand it.
+    return user_path(text)
 
 
 def _spec(file: SpecFile, name: str) -> Spec:
@@ -139,8 +142,8 @@ def _spec(file: SpecFile, name: str) -> Spec:
     return Spec(
         seeds=[] if file.search.from_runs else checked_seeds(file.seeds),
         variants=[_variant(variant, own, file) for variant, own in variants.items()],
-        out_dir=_out_dir(f"logs/{name}" if file.out_dir is None else file.out_dir),
-        script=home_path(file.script) if file.script else None,
+        out_dir=out_folder(f"logs/{name}" if file.out_dir is None else file.out_dir),
+        script=user_path(file.script) if file.script else None,
         pack=file.pack,
         processes=file.processes,
         slurm=file.slurm,

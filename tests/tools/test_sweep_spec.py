@@ -163,7 +163,7 @@ def test_a_tilde_is_the_home_folder_unless_an_earlier_sweep_lies_under_it(tmp_pa
     assert (spec.out_dir, spec.script) == (home / "runs", home / "a.py")
     assert spec.variants[0].settings == {"DATA_PATH": f"{home}/data", "NOTE": "~"}
     Path("~/runs").mkdir(parents=True)
-    assert read(tmp_path, text).out_dir == Path("~/runs")
+    assert read(tmp_path, text).out_dir == tmp_path / "~/runs"
 
 
 KEYS = ["format_version", "out_dir", "script", "processes", "settings", "settings.A", "gates", "gates.steps"]

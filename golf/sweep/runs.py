@@ -121,7 +121,7 @@ def _changes(run: Run, result: Json, config: Any) -> Iterator[str]:
     for knob in fields(config):
         name = knob.name
         asked = getattr(config, name)
-        used = result.get("config", {}).get(name)
+        used = result.get("config", {}).get(name, asked)  # A knob that came later is a change of the script.
         if name in ("data_path", "tokenizer_path"):
             differs = asked and Path(asked).resolve() != Path(str(used)).resolve()
         elif knob.metadata.get("scope") == "local" or config.start_from or name == "vocab_size":

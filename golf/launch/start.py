@@ -60,7 +60,7 @@ def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
     only_scores = cfg.start_from and gpt.is_artifact(Path(cfg.start_from))
     if cfg.export == "trellis" and not only_scores:
         yield from ("constriction", "numba")
-    if number_in(env, "PACK", 0):
+    if packs(env):
         yield "python_minifier"
     yield from provision.modules_needed(cfg, provision.locate(cfg, data_folder(env)), gpus)
 
@@ -91,8 +91,13 @@ def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
     return folder
 
 
+def packs(env: Mapping[str, str]) -> bool:
+    """`contender` is for record attempts, where every byte of code is taken from the model."""
+    return bool(number_in(env, "PACK", int(env.get("RECIPE", "").strip() == "contender")))
+
+
 def provide_script(env: Mapping[str, str]) -> Path:
-    if not number_in(env, "PACK", 0):
+    if not packs(env):
         return SCRIPT
     out_dir = Path(gpt.given_knobs(env).get("out_dir", gpt.Config.out_dir))
     source = SCRIPT.read_bytes()

@@ -24,7 +24,7 @@ from golf.launch.plan.data import Data, data_plan
 from golf.launch.plan.model import parameters_by_part, size_plan
 from golf.launch.plan.steps import PREDICTED_STEP_MS, training_plan, why_unpredicted
 from golf.launch.plan.text import format_plan
-from golf.launch.start import number_in
+from golf.launch.start import packs
 from golf.script.frozen import LIBRARY_VARIABLES, Script, as_variable, parse_settings
 
 Json = dict[str, Any]
@@ -33,7 +33,7 @@ RUN_SH_VARIABLES = ("PACK", "TRAIN_SHARDS", "NPROC_PER_NODE", "NNODES", "NODE_RA
 
 
 def _open_script(path: Path | None, env: Mapping[str, str]) -> Script:
-    script = Script(path, packed=bool(number_in(env, "PACK", 0)))
+    script = Script(path, packed=packs(env))
     if missing := [name for name in SCRIPT_NAMES if not hasattr(script.module, name)]:
         raise UserError(
             f"{script.path} has no {missing[0]}: it is packed, or comes from an older release. "

@@ -15,7 +15,7 @@ PREDICTED_VOCAB_SIZES = {"window": (998, 1024), "frontier": (8192,)}
 PREDICTED_MACHINE = {"NPROC_PER_NODE": "8", "NNODES": "1"}
 # With the model's own knobs, these decide the work in a step.
 STEP_KNOBS = (
-    "train_batch_tokens train_seq_len* virtual_gpus num_gpus_long enable_looping_at muon_backend_steps "
+    "train_batch_tokens train_seq_* train_row_len virtual_gpus num_gpus_long enable_looping_at muon_backend_steps "
     "attention compile compute_dtype mix_layout micro_batch_tokens recompute kernels fused_mlp"
 )
 

@@ -1623,7 +1623,7 @@ class Adapter(nn.Module):
 def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     """A frozen copy in which each pass through a layer has adapters of its own."""
     adapted: Any = model.unrolled().requires_grad_(False)
-    adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
+    adapted.cfg = replace(model.cfg, doc_mask=False, train_row_len=0, train_seq_schedule=())  # A row is a document.
     adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
@@ -5765,7 +5765,7 @@ def open_log(run: Run) -> None:
     if source := folder.notes.get("start_from_sha256"):
         job.log(f"start_from_sha256:{source}")
     job.log(f"model_params:{count}")
-    job.log(f"bits_per_weight:{bits_per_weight(run.scorer, run.budget):.2f} at most, under ARTIFACT_BYTES")
+    job.log(f"bits_per_weight:{min(MOST_BITS, bits_per_weight(run.scorer, run.budget)):.2f} at most, under ARTIFACT_BYTES")
     store_script(run)
     folder.note(model_params=count, warnings=folder.warnings())
 

@@ -1214,7 +1214,7 @@ class Scorecard:
         return windows[self.world.rank :: self.world.size]
 
     def end_stage(self, stage: range) -> None:
-        pass
+        """Every rank calls this once it has entered its share."""
 
     def seconds_owed(self) -> float:
         """The time that `add` should need for the targets that this rank has left."""
@@ -1686,7 +1686,7 @@ class MixedScorecard(Scorecard):
         self.unmixed = torch.zeros_like(self.nats)
         self.windows_per_target = inner.frozen_windows(tokens) / len(self.nats)
         self.mixed = self.passed_over = 0  # Targets of this rank.
-        self.steps = 0
+        self.steps = 0  # That the mixer has taken.
         self.seconds = {"setup": 0.0, "mixing": 0.0, "learning": 0.0}
         with self.timed("setup"):
             self.mixer = Mixer(job, tokens, inner.model.bos_id)
@@ -1722,7 +1722,7 @@ class MixedScorecard(Scorecard):
         length = prediction.log_probs.size(1)
         positions = np.concatenate([np.arange(first, end) for _, first, end in windows])
         shifts = [row * length - skipped - window.start for row, window in enumerate(windows)]
-        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])
+        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])  # In the flattened batch.
         where = send(torch.from_numpy(positions), self.world.device)
         self.unmixed[where] = self.nats[where]
         if self.in_time(reserve=0):
@@ -1753,9 +1753,7 @@ class MixedScorecard(Scorecard):
                 f"and {passed_over} targets were scored without it."
             )
         elif not self.steps:
-            self.log.caution(
-                "the mixer never learned, since no document starts after MIXER_LEARN_AT's first. Lower it."
-            )
+            self.log.caution("the mixer never learned: no document starts after MIXER_LEARN_AT. Lower that.")
         return super().close()
 
 
@@ -1920,7 +1918,7 @@ class Tallies:
     def __init__(self, edges: np.ndarray, upload: Callable[[Any], Tensor]) -> None:
         self.edges = edges
         self.upload = upload
-        self.decays = upload(np.float32(DECAYS))[:, None, None]
+        self.decays = upload(np.array(DECAYS, np.float32))[:, None, None]
         self.carried: dict[int, tuple[int, Tensor]] = {}  # By open document: its last position, and the sums with it.
 
     def weights(self, queries: np.ndarray, sources: Any) -> Tensor:
@@ -2036,7 +2034,7 @@ class Mixer:
         self.world = job.world
         device = job.world.device
         self.tile = 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
-        self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or 2**62)
+        self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or cfg.mixer_candidates)
         self.edges = document_edges(tokens, bos_id)
         self.stages = plan_stages(cfg, self.edges)
         self.kept, self.steps = plan_learning(cfg, self.stages)

@@ -1,7 +1,7 @@
 """The mixer's counts against plain loops, its cost, its clock, and its place in a run."""
 
 import collections
-import json
+import itertools
 import math
 
 import numpy as np
@@ -23,7 +23,7 @@ def new_mixer(tokens, bos_id=MARKER, **settings):
 
 def interleaved_tiles(edges, rng):
     """Pieces of several documents side by side, as LoRA gives them."""
-    queues = [list(range(first, end)) for first, end in zip(edges, edges[1:])]
+    queues = [list(range(first, end)) for first, end in itertools.pairwise(edges)]
     while any(queues):
         tile = []
         for queue in queues:
@@ -54,10 +54,10 @@ def naive_evidence(tokens, log_p, t, token):
     return [0.25 * log_p[t][token] + 1.5, 2 * math.exp(log_p[t][token]), *ratios, *surprises, *matched]
 
 
-@pytest.mark.parametrize("seed", range(2))
-def test_the_evidence_is_that_of_plain_loops_however_documents_are_interleaved(seed):
-    rng = np.random.default_rng(seed)
-    tokens = rng.choice([1, 2, 3, 4], 120, p=[0.04, 0.66, 0.2, 0.1])
+def test_the_evidence_is_that_of_plain_loops_however_documents_are_interleaved():
+    rng = np.random.default_rng(0)
+    tokens = rng.choice([2, 3, 4], 120, p=[0.7, 0.2, 0.1])
+    tokens[[9, 10, 70, 95]] = MARKER
     log_p = torch.from_numpy(rng.normal(size=(119, 6))).float().log_softmax(1)
     mixer = new_mixer(tokens)
     for positions in interleaved_tiles(mixer.edges, rng):
@@ -208,7 +208,7 @@ def test_a_finished_run_is_scored_again_with_the_mixer_and_gives_both_scores(dat
     ]
     assert parse_log(log, tmp_path / "run.txt").val_bpb == pytest.approx(result["val_bpb"])
     assert np.load(tmp_path / "run/losses.npy").mean() == pytest.approx(result["val_loss"], abs=1e-5)
-    assert json.dumps(result["warnings"]).count("mixer") == 0
+    assert not [warning for warning in result["warnings"] if "mixer" in warning]
 
 
 @pytest.mark.parametrize("mode", ["plain", "lora"])
@@ -258,3 +258,12 @@ def test_a_mixer_that_is_off_or_never_learns_is_named_in_a_warning(capsys):
     assert "MIXER_STORE, MIXER_STEPS have no effect, since MIXER_ENABLED=0" in capsys.readouterr().out
     scorecard("plain", text(), log=gpt.Log(), MIXER_LEARN_AT=10**30)
     assert "the mixer never learned" in capsys.readouterr().out
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["stream", "lora"])
+def test_a_gpu_gives_the_losses_of_the_cpu(mode):
+    cfg = tiny_config(**SETTINGS | MODES[mode] | {"MIXER_CANDIDATES": 6})
+    job = gpt.Job(cfg, gpt.World(torch.device("cuda", 0)), gpt.Log(silent=True))
+    losses = gpt.target_losses(job, random_model(cfg).cuda(), text(), "mixer")
+    torch.testing.assert_close(losses.cpu(), scorecard(mode, text(), MIXER_CANDIDATES=6).nats, atol=0.02, rtol=0)

@@ -21,7 +21,9 @@ def measured(tmp_path_factory):
         if processes == 1:
             return measure_all(ALONE, MODES)
         out = tmp_path_factory.mktemp("ranks")
-        subprocess.run([*launcher(processes), mixer_support.__file__, out], env=process_env({}), check=True, timeout=600)
+        subprocess.run(
+            [*launcher(processes), mixer_support.__file__, out], env=process_env({}), check=True, timeout=600
+        )
         return torch.load(out / f"{processes - 1}.pt")
 
     return on

@@ -6,6 +6,7 @@ status: 0, or 1 when a check that the command makes has failed. Bad input exits 
 
 import argparse
 import importlib
+import io
 import os
 import sys
 from collections.abc import Sequence
@@ -30,9 +31,11 @@ COMMANDS = {
     "bench layout": Command("bench.layout", "time each rank's work under both MIX_LAYOUTs"),
     "bench comm": Command("bench.comm", "measure collective bandwidth, under torchrun"),
     "bench export": Command("bench.export", "compare export methods at equal bytes"),
-    "sweep": Command("launch.sweep", "run named settings over seeds"),
+    "plan": Command("launch.plan.command", "show what a run would do, without data or a GPU"),
+    "sweep": Command("sweep.command", "run named settings over seeds, or search for the best"),
     "slurm": Command("launch.slurm", "submit a run that survives time limits"),
     "compare": Command("runs.compare", "test whether a difference between runs is real"),
+    "diff": Command("runs.diff.command", "tell where in the text two models differ"),
     "plot": Command("runs.plot", "draw the curves of one run or several"),
     "export-metrics": Command("runs.tensorboard", "write a run's metrics as TensorBoard events"),
     "sample": Command("sample", "generate text from a model.bin"),
@@ -55,6 +58,8 @@ def _run(name: str, words: Sequence[str]) -> int:
         prog=f"golf {name}", description=module.__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
     module.add_arguments(parser)
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # Documents and samples hold any character.
     return module.run(parser.parse_intermixed_args(words))
 
 

@@ -1590,22 +1590,32 @@ class Lora(Evaluator):
         shares = [spans[world.rank :: world.size] for spans in staged]
         adapted = with_adapters(self.model, self.cfg, self.rows)
         total = later = sum(map(self.count_windows, shares))
+
+        def in_time(left: int) -> bool:
+            self.job.log.progress("lora evaluation", 1 - (left + later) / total)
+            return budget.allows_step(left + later, card.seconds_owed())
+
         unadapted = 0
         for stage, share in zip(card.stages, shares):
-            waiting = deque(share)
-            active: list[Window] = []
-            while waiting and not active and budget.allows_step(later, card.seconds_owed()):
-                documents = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
-                later -= self.count_windows(documents)
-                for active in self.adapt(adapted, card, documents):
-                    left = later + self.count_windows(active)
-                    self.job.log.progress("lora evaluation", 1 - left / total)
-                    if not budget.allows_step(left, card.seconds_owed()):
-                        break
-            later -= self.count_windows(waiting)
-            unadapted += self.score_frozen(card, [*active, *waiting])
+            later -= self.count_windows(share)
+            unadapted += self.score_frozen(card, self.adapt_while(in_time, adapted, card, share))
             card.end_stage(stage)
         return int(world.gather_numbers(unadapted).sum())
+
+    def adapt_while(
+        self, in_time: Callable[[int], bool], adapted: GPT, card: Scorecard, documents: list[Window]
+    ) -> list[Window]:
+        """Returns what is left unscored. `in_time` is given the frozen windows that this would take."""
+        waiting = deque(documents)
+        active: list[Window] = []
+        left = self.count_windows(waiting)
+        while waiting and not active and in_time(left):
+            batch = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
+            left -= self.count_windows(batch)
+            for active in self.adapt(adapted, card, batch):
+                if not in_time(left + self.count_windows(active)):
+                    break
+        return [*active, *waiting]
 
     def score_frozen(self, card: Scorecard, spans: list[Window]) -> int:
         windows = [window for span in spans for window in plan_windows(span, self.frozen.length, self.frozen_stride)]

@@ -192,26 +192,24 @@ def test_the_budget_notices_a_machine_that_has_slowed(monkeypatch):
 
 
 def test_the_bookkeeping_of_lora_is_linear_in_documents(monkeypatch):
-    """Counted in bytes allocated between batches: copying the queue of documents would grow with its length."""
+    """Counted in bytes allocated between batches: copying the queue would take eight for each document in it."""
+    documents, peaks = 5000, []
 
-    def most_allocated(documents):
-        peaks = []
+    def adapt(self, adapted, card, spans):
+        held, peak = tracemalloc.get_traced_memory()
+        peaks.append(peak - held)
+        tracemalloc.reset_peak()
+        yield []
 
-        def adapt(self, adapted, card, spans):
-            held, peak = tracemalloc.get_traced_memory()
-            peaks.append(peak - held)
-            tracemalloc.reset_peak()
-            yield []
-
-        monkeypatch.setattr(gpt.Lora, "adapt", adapt)
-        cfg = tiny_config(**FRONTIER | SETTINGS, MAX_EVAL_SECONDS=0)
-        job = local_job(cfg)
-        tracemalloc.start()
-        gpt.Lora(job, random_model(cfg)).score(gpt.Scorecard(np.tile([1, 2], documents), job.world))
+    monkeypatch.setattr(gpt.Lora, "adapt", adapt)
+    cfg = tiny_config(**FRONTIER | SETTINGS, MAX_EVAL_SECONDS=0)
+    lora = gpt.Lora(local_job(cfg), random_model(cfg))
+    tracemalloc.start()
+    try:
+        lora.score(gpt.Scorecard(np.tile([1, 2], documents), lora.job.world))
+    finally:
         tracemalloc.stop()
-        return np.median(peaks)
-
-    assert most_allocated(5000) < 2 * most_allocated(500)
+    assert np.median(peaks) < documents
 
 
 def test_a_target_scored_twice_or_never_is_an_error():

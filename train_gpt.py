@@ -1293,7 +1293,7 @@ class Scorecard:
         return windows[self.world.rank :: self.world.size]
 
     def end_stage(self, stage: range) -> None:
-        pass
+        """Every rank calls this once it has entered its share."""
 
     def seconds_owed(self) -> float:
         """The time that `add` should need for the targets that this rank has left."""
@@ -1669,22 +1669,32 @@ class Lora(Evaluator):
         shares = [spans[world.rank :: world.size] for spans in staged]
         adapted = with_adapters(self.model, self.cfg, self.rows)
         total = later = sum(map(self.count_windows, shares))
+
+        def in_time(left: int) -> bool:
+            self.job.log.progress("lora evaluation", 1 - (left + later) / total)
+            return budget.allows_step(left + later, card.seconds_owed())
+
         unadapted = 0
         for stage, share in zip(card.stages, shares):
-            waiting = deque(share)
-            active: list[Window] = []
-            while waiting and not active and budget.allows_step(later, card.seconds_owed()):
-                documents = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
-                later -= self.count_windows(documents)
-                for active in self.adapt(adapted, card, documents):
-                    left = later + self.count_windows(active)
-                    self.job.log.progress("lora evaluation", 1 - left / total)
-                    if not budget.allows_step(left, card.seconds_owed()):
-                        break
-            later -= self.count_windows(waiting)
-            unadapted += self.score_frozen(card, [*active, *waiting])
+            later -= self.count_windows(share)
+            unadapted += self.score_frozen(card, self.adapt_while(in_time, adapted, card, share))
             card.end_stage(stage)
         return int(world.gather_numbers(unadapted).sum())
+
+    def adapt_while(
+        self, in_time: Callable[[int], bool], adapted: GPT, card: Scorecard, documents: list[Window]
+    ) -> list[Window]:
+        """Returns what is left unscored. `in_time` is given the frozen windows that this would take."""
+        waiting = deque(documents)
+        active: list[Window] = []
+        left = self.count_windows(waiting)
+        while waiting and not active and in_time(left):
+            batch = [waiting.popleft() for _ in range(min(self.rows, len(waiting)))]
+            left -= self.count_windows(batch)
+            for active in self.adapt(adapted, card, batch):
+                if not in_time(left + self.count_windows(active)):
+                    break
+        return [*active, *waiting]
 
     def score_frozen(self, card: Scorecard, spans: list[Window]) -> int:
         windows = [window for span in spans for window in plan_windows(span, self.frozen.length, self.frozen_stride)]
@@ -1765,7 +1775,7 @@ class MixedScorecard(Scorecard):
         self.unmixed = torch.zeros_like(self.nats)
         self.windows_per_target = inner.frozen_windows(tokens) / len(self.nats)
         self.mixed = self.passed_over = 0  # Targets of this rank.
-        self.steps = 0
+        self.steps = 0  # That the mixer has taken.
         self.seconds = {"setup": 0.0, "mixing": 0.0, "learning": 0.0}
         with self.timed("setup"):
             self.mixer = Mixer(job, tokens, inner.model.bos_id)
@@ -1801,7 +1811,7 @@ class MixedScorecard(Scorecard):
         length = prediction.log_probs.size(1)
         positions = np.concatenate([np.arange(first, end) for _, first, end in windows])
         shifts = [row * length - skipped - window.start for row, window in enumerate(windows)]
-        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])
+        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])  # In the flattened batch.
         where = send(torch.from_numpy(positions), self.world.device)
         self.unmixed[where] = self.nats[where]
         if self.in_time(reserve=0):
@@ -1832,9 +1842,7 @@ class MixedScorecard(Scorecard):
                 f"and {passed_over} targets were scored without it."
             )
         elif not self.steps:
-            self.log.caution(
-                "the mixer never learned, since no document starts after MIXER_LEARN_AT's first. Lower it."
-            )
+            self.log.caution("the mixer never learned: no document starts after MIXER_LEARN_AT. Lower that.")
         return super().close()
 
 
@@ -1999,7 +2007,7 @@ class Tallies:
     def __init__(self, edges: np.ndarray, upload: Callable[[Any], Tensor]) -> None:
         self.edges = edges
         self.upload = upload
-        self.decays = upload(np.float32(DECAYS))[:, None, None]
+        self.decays = upload(np.array(DECAYS, np.float32))[:, None, None]
         self.carried: dict[int, tuple[int, Tensor]] = {}  # By open document: its last position, and the sums with it.
 
     def weights(self, queries: np.ndarray, sources: Any) -> Tensor:
@@ -2115,7 +2123,7 @@ class Mixer:
         self.world = job.world
         device = job.world.device
         self.tile = 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
-        self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or 2**62)
+        self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or cfg.mixer_candidates)
         self.edges = document_edges(tokens, bos_id)
         self.stages = plan_stages(cfg, self.edges)
         self.kept, self.steps = plan_learning(cfg, self.stages)

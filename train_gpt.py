@@ -243,7 +243,6 @@ class Config:
     beta1: float = maths_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
     beta2: float = maths_knob(0.95, low=0, high=0.999999)  # Decay of its second moment.
     adam_eps: float = maths_knob(1e-8, low=1e-30)  # Floor of its denominator.
-    lookahead: float = maths_knob(0.0, low=0, high=1)  # EMA-Nesterov: the share of the weights' drift to add to a step.
     grad_clip_norm: float = maths_knob(0.0, low=0)  # Limit on the norm of the whole averaged gradient.
 
     # Schedule
@@ -1144,15 +1143,6 @@ class Trainer:
         gradient_norm = self.optimizer.step(plan.lr_scale, plan.momentum)
         self.model.zero_grad()
         self.averages.update(plan.swa)
-        if self.job.cfg.lookahead:
-            if not self.step:
-                self.last = {n: w.clone() for n, w in self.averages.weights.items()}
-                self.drift = {n: 0 * w for n, w in self.last.items()}
-            for n, w in self.averages.weights.items():
-                self.drift[n].lerp_(w - self.last[n], 0.01)
-                self.last[n].copy_(w)
-                if 0.16 <= plan.progress < 0.76:
-                    w.add_(self.drift[n], alpha=self.job.cfg.lookahead * plan.lr_scale)
         self.step += 1
         weight_norm = torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()
         return torch.stack([gradient_norm, weight_norm])

@@ -1036,15 +1036,17 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
     progress = min(1.0, max(step / max(1, cfg.iterations), seconds / cfg._loop_seconds))
     # A warmdown is never longer than the run. Else a short run, or a slow first step, would start in its last phase.
     lr_scale = min(1.0, max(warmdown(cfg, step, seconds, progress), 1 - progress, cfg.min_lr))
-    return Plan(
+    plan = Plan(
         progress=progress,
         lr_scale=float(lr_scale),
         momentum=muon_momentum(cfg, step, lr_scale),
-        seq_len=next((n for n, until in length_schedule(cfg) if progress < until), cfg.train_seq_len),
+        seq_len=cfg.train_seq_len,
         looped=cfg.num_loops > 0 and cfg.loops_enabled and progress >= cfg.enable_looping_at,
         qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
         swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
     )
+    scheduled = [length for length, until in length_schedule(cfg) if progress < until]
+    return plan._replace(seq_len=scheduled[0]) if scheduled else plan
 
 
 def muon_momentum(cfg: Config, step: int, lr_scale: float) -> float:

@@ -16,7 +16,9 @@ VALUES = {
     "WINDOW_ATTN_LAYERS": ["", "0", "0,2"], "WINDOW_ATTN_SIZE": [0, 1, 1000], "XSA_LAST_N": [0, 1], "VE_DIM": [0, 1],
     "VE_LAYERS": ["", "0"], "BIGRAM_VOCAB_SIZE": [0, 2], "BIGRAM_DIM": [0, 32], "GATE_WINDOW": [1, 16],
     "NUM_LOOPS": [0, 1, 2], "LOOP_START": [0, 1], "LOOP_END": [0, 2], "ENABLE_LOOPING_AT": [0, 0.5, 1],
-    "PARALLEL_START_LAYER": [0, 1], "VAL_LOSS_EVERY": [0, 1, 3],
+    "DENSE_SOURCES": ["", "0", "1,0"], "TRAIN_ROW_LEN": [0, 96, 100], "TRAIN_SEQ_SCHEDULE": ["", "2@0.3,8@0.6"],
+    "MLP_WD": [0, 0.2], "MUON_MOMENTUM_COOLED": [0, 0.5], "MIXER_LEARN_AT": ["", "1,2000"],
+    "MIXER_CANDIDATES": [1, 500], "PARALLEL_START_LAYER": [0, 1], "VAL_LOSS_EVERY": [0, 1, 3],
     "TRAIN_SEQ_LEN": [2, 7, 24, 96], "TRAIN_SEQ_LEN_LONG": [0, 5, 40], "VIRTUAL_GPUS": [1, 2, 3],
     "NUM_GPUS_LONG": [0, 1, 2, 8], "SHUFFLE_SHARDS": [1, 9], "MUON_BACKEND_STEPS": [0, 1, 7], "GRAD_CLIP_NORM": [0, 1],
     "MUON_MOMENTUM_WARMUP_STEPS": [0, 2], "ITERATIONS": [0, 1, 2], "WARMUP_STEPS": [0, 2], "WARMDOWN_ITERS": [0, 100],
@@ -46,6 +48,7 @@ def valid_settings(rng):
     while True:
         settings = SMALL | {name: rng.choice(values) for name, values in VALUES.items() if rng.random() < 0.4}
         lengths = [int(tiny_env(**settings)[name]) or 1 for name in ("TRAIN_SEQ_LEN", "TRAIN_SEQ_LEN_LONG")]
+        lengths[0] = settings.get("TRAIN_ROW_LEN") or lengths[0]
         all_long = lengths[1] > 1 and settings.get("NUM_GPUS_LONG") == settings.get("VIRTUAL_GPUS", 8)
         settings["TRAIN_BATCH_TOKENS"] = settings.get("VIRTUAL_GPUS", 8) * math.lcm(*lengths[all_long:])
         try:

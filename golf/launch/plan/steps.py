@@ -10,8 +10,8 @@ from golf.launch.plan.data import Data
 Json = dict[str, Any]
 
 # Over a whole run on 8 H100s with FlashAttention 3, from `tests/h100/estimate`. docs/performance.md has the same.
-PREDICTED_STEP_MS = {"window": 80.4, "frontier": 102.3}
-PREDICTED_VOCAB_SIZES = {"window": (998, 1024), "frontier": (8192,)}
+PREDICTED_STEP_MS = {"window": 80.4, "frontier": 102.3, "contender": 113.9}
+PREDICTED_VOCAB_SIZES = {"window": (998, 1024), "frontier": (8192,), "contender": (8192,)}
 PREDICTED_MACHINE = {"NPROC_PER_NODE": "8", "NNODES": "1"}
 # With the model's own knobs, these decide the work in a step.
 STEP_KNOBS = (

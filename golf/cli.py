@@ -31,6 +31,7 @@ COMMANDS = {
     "bench layout": Command("bench.layout", "time each rank's work under both MIX_LAYOUTs"),
     "bench comm": Command("bench.comm", "measure collective bandwidth, under torchrun"),
     "bench export": Command("bench.export", "compare export methods at equal bytes"),
+    "bench mixer": Command("bench.mixer", "measure the count mixer beside a control"),
     "plan": Command("launch.plan.command", "show what a run would do, without data or a GPU"),
     "sweep": Command("sweep.command", "run named settings over seeds, or search for the best"),
     "slurm": Command("launch.slurm", "submit a run that survives time limits"),

@@ -5765,7 +5765,9 @@ def open_log(run: Run) -> None:
     if source := folder.notes.get("start_from_sha256"):
         job.log(f"start_from_sha256:{source}")
     job.log(f"model_params:{count}")
-    job.log(f"bits_per_weight:{min(MOST_BITS, bits_per_weight(run.scorer, run.budget)):.2f} at most, under ARTIFACT_BYTES")
+    job.log(
+        f"bits_per_weight:{min(MOST_BITS, bits_per_weight(run.scorer, run.budget)):.2f} at most, under ARTIFACT_BYTES"
+    )
     store_script(run)
     folder.note(model_params=count, warnings=folder.warnings())
 

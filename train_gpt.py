@@ -478,7 +478,7 @@ def prepare_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor
     q, k, v = qkv.split([len(q_gain), groups, groups], 2)
     if q_gain.size(1) == 2:  # One for the rotated dims, one for the rest.
         is_rotated = torch.arange(q.size(-1), device=q.device) < 2 * rotation.size(-1)
-        q_gain = torch.where(is_rotated, *q_gain.split(1, 1))
+        q_gain = torch.where(is_rotated, q_gain[:, :1], q_gain[:, 1:])
     return rotate(norm(q), rotation) * q_gain.to(q.dtype), rotate(norm(k), rotation), v
 
 
@@ -517,6 +517,7 @@ class Pass(NamedTuple):
     looped: bool = True
     lookback: int = 0  # A window for every layer; 0 for none.
     last: int = 0  # Give logits for only this many final positions; 0 for all.
+    longest: int = 0  # No segment of a row is longer than this; 0 if one may fill it.
 
 
 class Context(NamedTuple):
@@ -558,7 +559,7 @@ class Attention(nn.Module):
             v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
         limits = [limit for limit in (self.window, context.how.lookback) if limit]
         window = min(limits) if limits else 0  # The tighter one; 0 is no window.
-        y = self.attend(q, k, v, window, context.bounds)
+        y = self.attend(q, k, v, window, context.bounds, context.how.longest)
         gate = self.opening(x)
         y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
         return self.out(y.flatten(2), scale)
@@ -752,7 +753,7 @@ class GPT(nn.Module):
         route = self.routes[1 if how.looped else 0]
         half = len(route) // 2
         skips: list[Tensor] = []
-        sources = {-1: x}  # For dense connections: the latest output of each layer that they draw on.
+        sources: dict[Any, Tensor] = {"input": x}  # For dense connections, with each source layer's latest output.
         rounds = 0
         lane = None
         for depth, layer in enumerate(route):
@@ -1132,9 +1133,10 @@ class Trainer:
         cfg = self.job.cfg
         self.qat[0].fill_(plan.qat)
         self.qat[1].fill_(INT6_LEVELS / 2 ** (self.qat_grid or 0))
+        how = Pass(looped=plan.looped, longest=cfg.train_seq_len if cfg.train_row_len else 0)
         total = self.qat.new_zeros(())
         for batch in batches:
-            losses = compiled(token_losses, cfg.compile)(self.model, batch, Pass(looped=plan.looped))
+            losses = compiled(token_losses, cfg.compile)(self.model, batch, how)
             loss = losses.sum() / cfg.train_batch_tokens
             loss.backward()
             total += loss.detach()
@@ -1615,7 +1617,7 @@ class Adapter(nn.Module):
 def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     """A frozen copy in which each pass through a layer has adapters of its own."""
     adapted: Any = model.unrolled().requires_grad_(False)
-    adapted.cfg = replace(model.cfg, doc_mask=False, train_row_len=0, train_seq_schedule=())  # A row is a document.
+    adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
     adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
@@ -2858,6 +2860,9 @@ def is_artifact(path: Path) -> bool:
         return file.read(2) != b"PK"  # torch.save writes a zip file.
 
 
+NOT_ADAPTING = {"TTT_ENABLED": "0", "MIXER_ENABLED": "0"}  # A saved model lacks the knobs that would go with those.
+
+
 def read_model(path: Path) -> Json:
     """A weights.pt or a model.bin, as "config", "tokenizer" and "weights"."""
     saved = read_artifact(path) if is_artifact(path) else load_state(path, "golf-weights")
@@ -2867,7 +2872,7 @@ def read_model(path: Path) -> Json:
         unknown = sorted(name.upper() for name in saved["config"] if name not in Config.__dataclass_fields__)
         need(not unknown, f"{path} is sound, but this script lacks its knobs {', '.join(unknown)}. {advice}")
         try:
-            cfg = Config.from_env({"START_FROM": str(path)}, saved["config"])
+            cfg = Config.from_env({"START_FROM": str(path)} | NOT_ADAPTING, saved["config"])
         except UserError as error:
             raise UserError(f"{path} is sound, but this script refuses its settings: {error} {advice}") from None
         shapes = {name: list(weight.shape) for name, weight in saved["weights"].items()}
@@ -2878,17 +2883,18 @@ def read_model(path: Path) -> Json:
 def load_model(path: str | Path) -> tuple[GPT, Json]:
     """Open a weights.pt or a model.bin in float32 on the CPU. Returns the model and its tokenizer's name and hash."""
     saved = read_model(Path(path))
-    cfg = Config.from_env({"START_FROM": str(path), "COMPUTE_DTYPE": "float32"}, saved["config"])
+    cfg = Config.from_env({"START_FROM": str(path), "COMPUTE_DTYPE": "float32"} | NOT_ADAPTING, saved["config"])
     model = GPT(cfg, saved["tokenizer"]["bos_id"]).eval()
     set_weights(saved_weights(model), saved["weights"])
     return model, saved["tokenizer"]
 
 
 # ---- Attention -------------------------------------------------------------------------------------------------------
-# attend(q [B, T, H, E], k, v [B, T, G, E], window, bounds) -> [B, T, H, E]. Query i sees the keys up to i, back to
-# i - window unless that is 0, and, given `segment_bounds`, only those of its own segment.
+# attend(q [B, T, H, E], k, v [B, T, G, E], window, bounds, longest) -> [B, T, H, E]. Query i sees the keys up to i,
+# back to i - window unless that is 0, and, given `segment_bounds`, only those of its own segment. `longest` promises
+# a limit on the segments' length, which sizes a kernel's grid and changes no result.
 
-Attend = Callable[[Tensor, Tensor, Tensor, int, Tensor | None], Tensor]
+Attend = Callable[..., Tensor]
 ATTENTION_TOLERANCE = 0.03  # Relative error, in outputs and gradients.
 
 
@@ -2919,13 +2925,14 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tenso
     return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True).transpose(1, 2)
 
 
-def attend_dense(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+def attend_dense(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None, longest: int = 0) -> Tensor:
     """The reference. It costs length x length."""
     return attend_masked(q, k, v, window, None if bounds is None else document_ids(bounds, q))
 
 
-def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None, longest: int = 0) -> Tensor:
     """Runs anywhere and costs length x window: each chunk of queries meets only the keys in its reach."""
+    window = window or longest
     if bounds is None and not 0 < window < q.size(1) - 1:
         q, k, v = (x.transpose(1, 2) for x in (q, k, v))
         return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
@@ -2944,10 +2951,10 @@ def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor 
     return torch.cat(outputs, 1)
 
 
-def attend_torch(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+def attend_torch(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None, longest: int = 0) -> Tensor:
     """The FlashAttention kernel inside torch. The public calls have no window before torch 2.11."""
     shape = q.shape
-    length = q.size(1)
+    length = min(longest or q.size(1), q.size(1))
     if bounds is not None:
         q, k, v = (x.flatten(0, 1) for x in (q, k, v))
     reach = {"window_size_left": window, "window_size_right": 0} if window else {}
@@ -2959,9 +2966,9 @@ def flash_backend(module: Any) -> Attend:
     """FlashAttention 2 or 3. Their optional arguments differ in order, so those go by keyword."""
     dense, packed = module.flash_attn_func, module.flash_attn_varlen_func
 
-    def attend(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None, longest: int = 0) -> Tensor:
         reach = (window, 0) if window else (-1, -1)
-        length = q.size(1)
+        length = min(longest or q.size(1), q.size(1))
         if bounds is None:
             out = dense(q, k, v, causal=True, window_size=reach)
         else:
@@ -3012,7 +3019,7 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
         attend = BACKENDS[name]()
         if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
-        segmented = cfg.doc_mask or packs_sequences(replace(cfg, attention=name))
+        segmented = cfg.doc_mask or cfg.train_row_len or packs_sequences(replace(cfg, attention=name))
         for window, marks in itertools.product((0, 3), (None, bounds) if segmented else (None,)):
             if (error := mismatch(attend, attend_dense, *inputs, window, marks)) > ATTENTION_TOLERANCE:
                 return f"it is {error:.0%} off the reference"
@@ -3968,7 +3975,7 @@ class Prefetch:
         self.loader = loader
         self.cursor = cursor
         self.interrupts = interrupts
-        self.steps = deque(self._read() for _ in range(1 + lead))
+        self.steps = deque(self._read() for _ in range(1 + 2 * lead))
 
     def _read(self) -> tuple[np.ndarray, Cursor]:
         blocks, self.cursor = self.loader.take(self.cursor, self.loader.cfg.train_batch_tokens // self.loader.block)
@@ -5020,8 +5027,7 @@ def check_lengths(cfg: Config) -> None:
     rising = all(earlier < later <= 1 for earlier, later in itertools.pairwise(ends))
     need(rising, "in TRAIN_SEQ_SCHEDULE, the numbers after @ must rise from above 0 to at most 1.")
     if cfg.train_row_len:
-        is_mixed = cfg.num_gpus_long and cfg.train_seq_len_long
-        need(cfg.doc_mask and not is_mixed, "TRAIN_ROW_LEN needs DOC_MASK=1 and NUM_GPUS_LONG=0.")
+        need(not (cfg.num_gpus_long and cfg.train_seq_len_long), "TRAIN_ROW_LEN needs NUM_GPUS_LONG=0.")
         need(cfg.train_row_len >= cfg.train_seq_len, "TRAIN_ROW_LEN must be 0, or at least TRAIN_SEQ_LEN.")
 
 
@@ -5603,7 +5609,7 @@ class RunFolder:
         """On rank 0, with no word to the others."""
         self.written[name] = content
         fault = self._fault_in(self.path, [name])
-        if fault and (name == "weights.pt" or "training" in self.notes):
+        if fault and ("weights.pt" in self.written or (self.path / "weights.pt").exists()):
             for path in self.path.glob("checkpoint_*"):  # The weights supersede them.
                 with suppress(OSError):
                     path.unlink()
@@ -5622,7 +5628,10 @@ class RunFolder:
         return ""
 
     def _rescue(self, fault: str) -> None:
-        for name in {"weights.pt", "model.bin", "result.json"} - set(self.written):
+        saved = {"weights.pt", "model.bin", "result.json"}
+        if "training" not in self.notes and not any(name.startswith("checkpoint_") for name in self.written):
+            saved |= {path.name for path in sorted(self.path.glob("checkpoint_*.pt"))[-1:]}
+        for name in saved - set(self.written):
             with suppress(OSError):  # An earlier launch may have left them.
                 self.written[name] = (self.path / name).read_bytes()
         for place in RESCUE_PLACES:
@@ -5686,7 +5695,10 @@ def resume_command(env: Mapping[str, str], folder: RunFolder) -> str:
     place = {"RESUME": "1", "RUN_ID": folder.path.name, "OUT_DIR": str(folder.path.parent)}
     processes = int(env.get("LOCAL_WORLD_SIZE", 1))
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] if processes > 1 else []
-    return f"{as_variables({**env, **place})} {shlex.join([sys.executable, *torchrun, __file__])}"
+    devices = (
+        f"CUDA_VISIBLE_DEVICES={shlex.quote(env['CUDA_VISIBLE_DEVICES'])} " if "CUDA_VISIBLE_DEVICES" in env else ""
+    )
+    return f"{devices}{as_variables({**env, **place})} {shlex.join([sys.executable, *torchrun, __file__])}"
 
 
 class Run:
@@ -5702,8 +5714,9 @@ class Run:
         self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
         self.scorer = build_model(job, data.tokenizer.bos_id).eval()
         self.levels = export_levels(self.scorer)
-        will_loop = bool(job.cfg.start_from) or job.cfg.enable_looping_at < 1
+        will_loop = bool(job.cfg.start_from) or "training" in folder.notes or job.cfg.enable_looping_at < 1
         self.follow_route(folder.notes.get("loops_enabled", will_loop))
+        self.rehearsed_loops = self.loops_enabled
 
     @functools.cached_property
     def loader(self) -> Loader:
@@ -5730,7 +5743,10 @@ class Run:
 
     def evaluate(self, weights: Weights, mode: str) -> Score:
         set_weights(saved_weights(self.scorer), weights)
-        return evaluate(self.job, self.scorer, self.data, mode)
+        # Only the route that was rehearsed has a graph, and compiling another would take longer than it saves.
+        compiles = self.job.cfg.compile and self.loops_enabled == self.rehearsed_loops
+        job = replace(self.job, cfg=replace(self.job.cfg, compile=compiles))
+        return evaluate(job, self.scorer, self.data, mode)
 
     def validate(self, weights: Weights, step: int, seconds: float) -> float:
         with self.job.log.timed("validation"):
@@ -5858,12 +5874,8 @@ def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
     loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
 
     def validate() -> float:
-        nonlocal graphs
-        graphs -= graphs_compiled()  # Before the loops start it needs a graph of its own, which is off the clock.
         run.follow_route(loop.plan.looped)
-        bpb = run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
-        graphs += graphs_compiled()
-        return bpb
+        return run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
 
     with saving_on_error(run, loop):
         grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
@@ -5917,9 +5929,9 @@ def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> Weights:
 def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
     """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
     state = run.description | {"weights": weights, "qat_grid": qat_grid}
-    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))
     facts = {"cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
     run.folder.note(training=trained._asdict(), **facts, warnings=run.folder.warnings())
+    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))  # Last: without its note it is no use.
     run.interrupts.unsaved = False
     if run.interrupts.requested:
         run.interrupts.handle()
@@ -5931,7 +5943,7 @@ def adopt(run: Run, saved: Json) -> None:
     if is_artifact(source):
         run.folder.store("model.bin", source.read_bytes)
         run.folder.note(training=Trained()._asdict(), export=Exported()._asdict())
-    elif "training" not in run.folder.notes:
+    elif "export" not in run.folder.notes:
         keep(run, saved["weights"], Trained(), (0, 0), saved.get("qat_grid"))
 
 

@@ -24,6 +24,21 @@ def test_a_segment_ends_at_a_document_or_a_whole_length_after_its_start(seed):
     assert batch.bounds.unique().tolist() == [*wanted, 512]
 
 
+@pytest.mark.parametrize("doc_mask", [0, 1])
+def test_a_back_end_is_told_a_true_limit_on_the_segments_and_loses_nothing_by_it(doc_mask):
+    cfg, limits = tiny_config(**CONTENDER, DOC_MASK=doc_mask), set()
+
+    def dense(q, k, v, window, bounds, longest):
+        limits.add((longest, bounds.diff().max().item()))
+        return gpt.attend_dense(q, k, v, window, bounds)
+
+    losses = []
+    for attend in (dense, gpt.attend_chunked):
+        trainer, plan = gpt.Trainer(local_job(cfg), random_model(cfg, attend)), gpt.plan_step(cfg, 11, 0)
+        losses.append(trainer.backward(trainer.batches(gpt.random_tokens(cfg, 1, 513, 3)[None], plan), plan))
+    assert limits == {(32, 32)} and losses[0] == pytest.approx(losses[1], abs=1e-5)
+
+
 def test_the_context_grows_and_the_momentum_cools_as_declared():
     cfg = gpt.Config.from_env({"RECIPE": "contender", "MAX_WALLCLOCK_SECONDS": "0", "ITERATIONS": "10000"})
     plans = {step: gpt.plan_step(cfg, step, 0) for step in (0, 999, 1000, 1500, 5750, 6999, 7000, 9999)}
@@ -61,7 +76,7 @@ def test_fresh_adapters_leave_the_losses_as_they_are():
         ("TRAIN_ROW_LEN=0", "must divide TRAIN_SEQ_LEN=32"),
         ("TRAIN_ROW_LEN=16", "at least TRAIN_SEQ_LEN"),
         ("TRAIN_ROW_LEN=48", "whole rows"),
-        ("DOC_MASK=0", "needs DOC_MASK=1"),
+        ("NUM_GPUS_LONG=1", "needs NUM_GPUS_LONG=0"),
         ("DENSE_SOURCES=2", "before the last"),
     ],
 )
@@ -71,6 +86,7 @@ def test_a_bad_setting_is_named(setting, message):
 
 
 def test_the_recipe_runs_to_a_score_and_every_weight_learns(dataset, tmp_path):
-    result = train(dataset, tmp_path, **CONTENDER)
+    awkward = {"TRAIN_SEQ_LEN": 40, "EVAL_SEQ_LEN": 32, "MIXER_LEARN_AT": 1000}  # Rows hold no whole number of those.
+    result = train(dataset, tmp_path, **CONTENDER | awkward)
     assert all(result["probes"].values()) and result["val_bpb"] < result["artifact_plain_bpb"]
     assert gpt.load_model(tmp_path / "run/model.bin")[0].cfg.dense_sources == (0, 1)

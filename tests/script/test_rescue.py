@@ -249,6 +249,27 @@ def test_checkpoints_give_way_to_the_weights(launch, disk, undisturbed, tmp_path
     assert_whole(tmp_path / "logs/run", undisturbed)
 
 
+def test_a_resumed_run_that_must_move_takes_its_checkpoint(launch, undisturbed, tmp_path, monkeypatch, capsys):
+    assert launch(RESUME=1, EXIT_AFTER_SECONDS=1e-9) == 0
+    write = gpt.write_atomically
+
+    def over_quota(path, content):
+        if tmp_path / "logs" in path.parents:
+            raise OSError(errno.EDQUOT, os.strerror(errno.EDQUOT))
+        write(path, content)
+
+    monkeypatch.setattr(gpt, "write_atomically", over_quota)
+    assert launch(RESUME=1) == 0 and "resumed step:1 " in capsys.readouterr().out
+    assert_whole(*tmp_path.glob("tmp/golf_*/run"), undisturbed)
+
+
+@pytest.mark.parametrize("reads", range(4, 8))
+def test_the_text_in_hand_lasts_until_the_ranks_agree_to_stop(launch, monkeypatch, capsys, reads):
+    monkeypatch.setattr(gpt.World, "lead", 1)
+    after(monkeypatch, "Prefetch._read", reads, lambda: gpt.need(False, "a bad shard"))
+    assert launch(VAL_LOSS_EVERY=3) == 2 and "error: a bad shard" in capsys.readouterr().err
+
+
 def test_an_edit_while_torch_is_imported_is_not_shipped(dataset, tmp_path):
     shutil.copy(SCRIPT, script := tmp_path / "train_gpt.py")
     hook = f"e == 'import' and a[0] == 'torch' and open({str(script)!r}, 'a').write('# An edit.\\n')"

@@ -5929,9 +5929,9 @@ def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> Weights:
 def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
     """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
     state = run.description | {"weights": weights, "qat_grid": qat_grid}
+    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))
     facts = {"cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
     run.folder.note(training=trained._asdict(), **facts, warnings=run.folder.warnings())
-    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))  # Last: without its note it is no use.
     run.interrupts.unsaved = False
     if run.interrupts.requested:
         run.interrupts.handle()
@@ -5943,7 +5943,7 @@ def adopt(run: Run, saved: Json) -> None:
     if is_artifact(source):
         run.folder.store("model.bin", source.read_bytes)
         run.folder.note(training=Trained()._asdict(), export=Exported()._asdict())
-    elif "export" not in run.folder.notes:
+    elif "training" not in run.folder.notes:
         keep(run, saved["weights"], Trained(), (0, 0), saved.get("qat_grid"))
 
 

@@ -36,7 +36,8 @@ def test_a_back_end_is_told_a_true_limit_on_the_segments_and_loses_nothing_by_it
     for attend in (dense, gpt.attend_chunked):
         trainer, plan = gpt.Trainer(local_job(cfg), random_model(cfg, attend)), gpt.plan_step(cfg, 11, 0)
         losses.append(trainer.backward(trainer.batches(gpt.random_tokens(cfg, 1, 513, 3)[None], plan), plan))
-    assert limits == {(32, 32)} and losses[0] == pytest.approx(losses[1], abs=1e-5)
+    assert limits == {(32, 32)}
+    torch.testing.assert_close(*losses)
 
 
 def test_the_context_grows_and_the_momentum_cools_as_declared():

@@ -28,7 +28,7 @@ from golf.launch.start import packs
 from golf.script.frozen import LIBRARY_VARIABLES, Script, as_variable, parse_settings
 
 Json = dict[str, Any]
-SCRIPT_NAMES = ("report_settings", "given_knobs", "outline", "declarations", "bits_per_weight", "Dataset")
+SCRIPT_NAMES = ("report_settings", "given_knobs", "outline", "declarations", "bits_per_weight", "Dataset", "model_mode")
 RUN_SH_VARIABLES = ("PACK", "TRAIN_SHARDS", "NPROC_PER_NODE", "NNODES", "NODE_RANK", "MASTER_ADDR", "MASTER_PORT")
 
 
@@ -104,7 +104,7 @@ def make_plan(path: Path | None, words: Mapping[str, str], step_ms: float | None
         "size": None if only_scores else size_plan(script, model, len(file.code(Path(cfg.out_dir))), file.packed),
         "data": data._asdict(),
         "training": None if cfg.start_from else _training(script, cfg, data, env, step_ms),
-        "evaluation": script.final_mode(cfg),
+        "evaluation": " with the ".join(dict.fromkeys([script.model_mode(cfg), script.final_mode(cfg)])),
     }
 
 

@@ -103,7 +103,7 @@ class Conclusion:
         yield f"  Its runs: {shlex.join(map(str, folders))}"
         baseline = self.trials.full_runs(self.trials.baseline)[0]
         if self.winner is not self.trials.baseline and baseline.result():
-            yield f"  To see where it gains: {golf_command('diff', folders[0], baseline.folder)}"
+            yield f"  To see where it gains: {golf_command('diff', baseline.folder, folders[0])}"
 
     def as_text(self) -> str:
         first = "screened" if self.search.spec.search.screen else "first run"

@@ -52,7 +52,7 @@ def test_a_grid_runs_each_point_on_each_seed_and_ends_with_a_ranking_and_effects
     assert ["RATE", "0.10000", "0.01:", "+0.10000", "0.1:", "best"] in lines
     assert "Winner: trial3, with RATE=0.1 WIDTH=5\n" in out and "warning" not in out
     hint = next(line for line in out.splitlines() if " diff " in line)
-    assert shlex.split(hint)[-2:] == ["my runs/trial3_seed1", "my runs/baseline_seed1"]
+    assert shlex.split(hint)[-2:] == ["my runs/baseline_seed1", "my runs/trial3_seed1"]
     assert golf(capfd, "sweep", spec, "--out-dir", "my runs")[1] == out
     assert list(starts("my runs").values()) == [1] * 8
 

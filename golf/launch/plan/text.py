@@ -5,6 +5,7 @@ from typing import Any
 
 from golf.console import format_table
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS
+from train_gpt import MOST_BITS
 
 Json = dict[str, Any]
 PREFIXES = {"exact": "", "estimate": "about ", "at most": "at most "}
@@ -42,6 +43,8 @@ def _size(plan: Json) -> Iterator[str]:
     yield f"Size: the cap is {size['artifact_bytes']:,} bytes, and the {form} takes {size['bytes_code']:,}."
     if size["fits"]:
         yield f"  That leaves {size['bits_per_weight']:.2f} bits a weight for the {size['export']} export."
+        if size["bits_per_weight"] > MOST_BITS:
+            yield f"  It will use {MOST_BITS} at most."
     else:
         yield f"  FAULT: a run would stop, since the script and this model need {size['least_artifact_bytes']:,}."
         yield "  Make the model smaller, or raise ARTIFACT_BYTES."

@@ -559,7 +559,8 @@ class Attention(nn.Module):
             v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
         limits = [limit for limit in (self.window, context.how.lookback) if limit]
         window = min(limits) if limits else 0  # The tighter one; 0 is no window.
-        y = self.attend(q, k, v, window, context.bounds, context.how.longest)
+        hints = {"longest": context.how.longest} if context.how.longest else {}  # A back end need not know of it.
+        y = self.attend(q, k, v, window, context.bounds, **hints)
         gate = self.opening(x)
         y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
         return self.out(y.flatten(2), scale)

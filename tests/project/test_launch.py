@@ -135,3 +135,8 @@ def test_run_sh_and_a_sweep_share_one_packed_copy(tmp_path, monkeypatch):
     assert start.provide_script(env).read_text().startswith("# As another")
     script.write_text("edited = True\n")
     assert start.provide_script(env) != packed
+
+
+def test_the_contender_is_packed_unless_the_user_says_otherwise():
+    cases = [{"RECIPE": "contender"}, {"RECIPE": "contender", "PACK": "0"}, {"RECIPE": "frontier"}, {"PACK": "1"}]
+    assert [start.packs(env) for env in cases] == [True, False, False, True]

@@ -40,7 +40,9 @@ def test_a_plan_gives_what_the_run_then_does(dataset, tmp_path, capfd):
     training, size = report["training"], report["size"]
     assert (training["basis"], training["steps"], training["tokens"]) == ("exact", 20, result["tokens_seen"])
     assert (report["model_params"], size["bytes_code"]) == (result["model_params"], result["bytes_code"])
-    assert f"\nbits_per_weight:{size['bits_per_weight']:.2f} " in run.with_suffix(".txt").read_text()
+    exact = plan(capfd, *tiny(DATA_PATH=dataset, ARTIFACT_BYTES=result["bytes_total"]))["size"]["bits_per_weight"]
+    assert exact == pytest.approx(result["bits_per_weight"]) and size["bits_per_weight"] > 8
+    assert "\nbits_per_weight:8.00 at most" in run.with_suffix(".txt").read_text()
     held = sum(gpt.shard_length(shard) for shard in dataset.glob("*train*.bin"))
     assert training["passes"] == pytest.approx(result["tokens_seen"] / held)
     mlp = sum(tensor["weights"] for tensor in result["tensors"] if ".mlp." in tensor["name"])
@@ -98,7 +100,7 @@ def test_the_predicted_step_time_is_not_used_for_another_step(word, capfd):
 
 @pytest.mark.parametrize("recipe", steps.PREDICTED_STEP_MS)
 def test_the_predicted_step_time_is_the_manuals_and_is_called_a_prediction(recipe, capfd):
-    words = f"RECIPE={recipe}", "MATRIX_LR=0.02", "SEED=1"
+    words = f"RECIPE={recipe}", "MATRIX_LR=0.02", "SEED=1", "PACK=0"
     step_ms = plan(capfd, *words)["training"]["step_ms"]
     assert f"| {step_ms} |" in (ROOT / "docs/performance.md").read_text()
     assert f"estimates, from {step_ms} ms a step: a prediction" in golf(capfd, "plan", *words)[1]

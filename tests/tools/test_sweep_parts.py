@@ -25,7 +25,7 @@ def test_a_screened_run_passes_through_the_full_schedule(recipe, clock):
     short = gpt.Config.from_env(env | shortened_settings(full, 0.2, []))
     steps = 500 if recipe == "cpu" else 7000
     step_seconds = (full._loop_seconds if full.max_wallclock_seconds else 600) / steps
-    first = 5  # So that no step falls exactly on a change of phase, where rounding would decide.
+    first = 10  # So that no step falls exactly on a change of phase, where rounding would decide.
     for step in range(first, steps if full.max_wallclock_seconds else full.iterations, 35):
         expected = gpt.plan_step(full, step, step * step_seconds)
         assert gpt.plan_step(short, step // 5, step // 5 * step_seconds) == pytest.approx(expected)

@@ -47,8 +47,8 @@ def outcome(folder, tokenizer, **settings):
     return "warned" if log.cautions else "passed"
 
 
-def audit(folder, tokenizer):
-    return cli.main(["data", "audit", str(folder), "--tokenizer", str(tokenizer), "--workers", "1"])
+def audit(folder, tokenizer, *options):
+    return cli.main(["data", "audit", str(folder), "--tokenizer", str(tokenizer), "--workers", "1", *options])
 
 
 @pytest.fixture(scope="module")
@@ -64,11 +64,13 @@ def tokenizers(tmp_path_factory):
 
 
 @pytest.mark.parametrize(("writer", "reader"), list(itertools.product(range(3), repeat=2)))
-def test_only_the_tokenizer_that_wrote_the_shards_passes(tokenizers, tmp_path, writer, reader):
+def test_only_the_tokenizer_that_wrote_the_shards_passes(tokenizers, tmp_path, capsys, writer, reader):
     parts = (encode(tokenizers[writer], texts) for texts in (documents()[:100], documents()[100:]))
     folder = write_set(tmp_path / "set", *parts)
     assert outcome(folder, tokenizers[reader]) == ("passed" if writer == reader else "refused")
-    assert audit(folder, tokenizers[reader]) == (writer != reader)
+    audit(folder, tokenizers[reader], "--json")  # Some Pythons' docstrings repeat, which is a leak and so a fault.
+    status = json.loads(capsys.readouterr().out)["checks"]["tokenizer"]["status"]
+    assert status == ("ok" if writer == reader else "FAULT")
 
 
 def test_training_shards_of_another_tokenizer_are_refused_unless_trusted(tokenizers, tmp_path, capsys):

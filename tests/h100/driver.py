@@ -26,6 +26,7 @@ TWO_LAYERS = {  # Each kind of layer that a recipe has still appears.
     "contender": LOOPED | {"DENSE_SOURCES": "0"},
     "baseline": {"NUM_LAYERS": "2"},
 }
+FROZEN_ALONE = {"ttt_enabled": False, "mixer_enabled": False}  # Whatever the recipe turns on.
 MIXER = {"mixer_enabled": True, "mixer_store": True, "mixer_learn_at": (1,)}
 EVALUATIONS = {
     "plain": {"eval_mode": "plain", "ttt_enabled": False},
@@ -143,7 +144,7 @@ class Run:
         job = self.jobs[0]
         model = self.build_model(training=False)
         for name, knobs in EVALUATIONS.items():
-            in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **knobs))
+            in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **FROZEN_ALONE | knobs))
             mode = self.gpt.final_mode(in_mode.cfg)
             tokens = self.gpt.EVALUATORS[mode](in_mode, model).rehearsal_tokens()
             with DEVICE.recording() as launches:

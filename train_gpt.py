@@ -1545,7 +1545,8 @@ class Sgd(Evaluator):
         self.learner = Plain(job, model, most_rows=rows)
 
     def score(self, card: Scorecard) -> int:
-        cfg, world = self.cfg, self.job.world
+        cfg = self.cfg
+        world = self.job.world
         targets = len(card.nats)
         windows = self.frozen.windows(card.tokens)
         budget = self.budget
@@ -5262,7 +5263,8 @@ def probe_gradients(job: Job, model: GPT) -> list[str]:
 
 def time_calibration(job: Job, model: GPT) -> tuple[Curvature, float]:
     """The curvature of one microbatch, and its seconds on the slowest rank."""
-    cfg, world = job.cfg, job.world
+    cfg = job.cfg
+    world = job.world
     block = random_tokens(cfg, model.bos_id, block_length(cfg) + 1, block_length(cfg) // 1024)
     batch = make_batch(*next(calibration_batches(cfg, itertools.repeat(block[None]))), model.mask_id, world.device)
     for _ in range(2):  # The first pass loads kernels, which the real one will find loaded.
@@ -5760,7 +5762,8 @@ class Run:
 
 
 def open_log(run: Run) -> None:
-    job, folder = run.job, run.folder
+    job = run.job
+    folder = run.folder
     count = sum(weight.numel() for weight in saved_weights(run.scorer).values())
 
     def start() -> None:
@@ -5800,7 +5803,8 @@ def store_script(run: Run) -> None:
 def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
     """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
     job = with_calibration_reserve(run.job, rehearsal.microbatch_seconds)
-    cfg, world = job.cfg, job.world
+    cfg = job.cfg
+    world = job.world
     trainer = Trainer(job, run.fresh_model())
     with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
         step_seconds = warm_up(trainer)
@@ -5990,10 +5994,8 @@ def rescore_floats(run: Run) -> None:
     """What the export lost is the gap between two scores, which must be taken at one length."""
     notes = run.folder.notes
     length = run.job.cfg.eval_seq_len
-    if (
-        notes["export"]["float_plain_bpb"]
-        and notes.get("float_seq_len", notes["settings"].get("eval_seq_len")) != length
-    ):
+    scored_at = notes.get("float_seq_len", notes["settings"].get("eval_seq_len"))
+    if notes["export"]["float_plain_bpb"] and scored_at != length:
         bpb = None
         with suppress(UserError):  # Without weights.pt the gap is unknown.
             bpb = run.evaluate(run.folder.load("weights.pt"), "plain").bpb

@@ -1282,6 +1282,7 @@ class Scorecard:
         self.nats = torch.zeros(len(tokens) - 1, device=world.device)
         self.visits = np.zeros(len(tokens) - 1, np.uint8)
         self.stages = [range(len(self.nats))]  # All ranks finish the targets of one before they start the next.
+        self.own_targets = len(self.nats) / world.size  # An evaluator that deals them unevenly corrects this.
 
     def share(self, windows: list[Window], stage: range) -> list[Window]:
         """The windows that this rank scores in this stage."""
@@ -1652,6 +1653,8 @@ class Lora(Evaluator):
         self.frozen_stride = job.cfg.eval_seq_len // 2
         self.rows = min(job.cfg.ttt_batch_size, self.frozen.rows)
         self.how = Pass(last=job.cfg.ttt_chunk_size)
+        # The host takes as long to launch a step as a GPU to work through about so many positions.
+        self.least_work = 16384 if job.world.device.type == "cuda" else 0
 
     @staticmethod
     def fault(cfg: Config) -> str:
@@ -1661,8 +1664,8 @@ class Lora(Evaluator):
         world = self.job.world
         budget = self.budget
         documents = split_documents(card.tokens, self.model.bos_id)
-        staged = [[span for span in documents if span.start in stage] for stage in card.stages]
-        shares = [spans[world.rank :: world.size] for spans in staged]
+        shares = [self.deal([span for span in documents if span.start in stage])[world.rank] for stage in card.stages]
+        card.own_targets = sum(span.end - span.first for share in shares for span in share)
         adapted = with_adapters(self.model, self.cfg, self.rows)
         total = later = sum(map(self.count_windows, shares))
 
@@ -1676,6 +1679,34 @@ class Lora(Evaluator):
             unadapted += self.score_frozen(card, self.adapt_while(in_time, adapted, card, share))
             card.end_stage(stage)
         return int(world.gather_numbers(unadapted).sum())
+
+    def deal(self, documents: list[Window]) -> list[list[Window]]:
+        """Each rank's documents. A batch holds those of like length, and goes to the rank with the least work yet."""
+        ranks = self.job.world.size
+        if len(documents) <= ranks * self.rows:  # With one batch a rank, the long ones are better apart.
+            return [documents[rank::ranks] for rank in range(ranks)]
+        shares: list[list[Window]] = [[] for _ in range(ranks)]
+        loads = np.zeros(ranks)
+        for batch in self.batches(documents):
+            rank = loads.argmin()
+            shares[rank] += batch
+            loads[rank] += self.batch_work(batch)
+        return shares
+
+    def batches(self, documents: list[Window]) -> list[list[Window]]:
+        return [documents[at : at + self.rows] for at in range(0, len(documents), self.rows)]
+
+    def step_shapes(self, batch: list[Window]) -> tuple[np.ndarray, np.ndarray]:
+        """The rows and the length of each step on these documents."""
+        size = self.cfg.ttt_chunk_size
+        lengths = np.array([span.end - span.start for span in batch])
+        done = np.arange(0, lengths[0], size)
+        rows = (lengths[:, None] > done).sum(0).clip(min=min(2, self.rows))
+        return rows, (done + size).clip(max=self.cfg.eval_seq_len)
+
+    def batch_work(self, batch: list[Window]) -> float:
+        rows, lengths = self.step_shapes(batch)
+        return float((rows * lengths).clip(min=self.least_work).sum())
 
     def adapt_while(
         self, in_time: Callable[[int], bool], adapted: GPT, card: Scorecard, documents: list[Window]
@@ -1705,26 +1736,34 @@ class Lora(Evaluator):
 
     def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
         """Score a chunk of each document, then take a step. After each, yield what is left of the documents."""
-        cfg = self.cfg
         size = self.cfg.ttt_chunk_size
+        adam = self.start_afresh(adapted)
+        for reach in range(size, spans[0].end - spans[0].start + size, size):
+            length = min(reach, self.cfg.eval_seq_len)
+            windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
+            self.step(adapted, adam, card, windows, length)
+            # Longest first, so the documents that go on keep their rows.
+            spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
+            yield spans
+
+    def start_afresh(self, adapted: GPT) -> torch.optim.AdamW:
+        """Reset the adapters, and give them a new optimiser."""
+        cfg = self.cfg
         for module in adapted.modules():
             if isinstance(module, Adapter):
                 module.reset()
         weights = [weight for weight in adapted.parameters() if weight.requires_grad]
         betas = 0.0, cfg.ttt_beta2
-        adam = torch.optim.AdamW(weights, cfg.ttt_lora_lr, betas, 1e-10, cfg.ttt_weight_decay, fused=True)
-        for reach in range(size, spans[0].end - spans[0].start + size, size):
-            length = min(reach, cfg.eval_seq_len)
-            windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
-            rows = max(len(windows), min(2, self.rows))  # A single row would need a graph of its own.
-            prediction = self.predict(adapted, window_batch(adapted, card.tokens, windows, rows, length))
-            card.add(prediction, windows, length - size)  # Score first: only scored targets may be learned from.
-            prediction.losses.mean(1).sum().backward()
-            adam.step()
-            adam.zero_grad()
-            # Longest first, so the documents that go on keep their rows.
-            spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
-            yield spans
+        return torch.optim.AdamW(weights, cfg.ttt_lora_lr, betas, 1e-10, cfg.ttt_weight_decay, fused=True)
+
+    def step(self, adapted: GPT, adam: torch.optim.AdamW, card: Scorecard, windows: list[Window], length: int) -> None:
+        rows = max(len(windows), min(2, self.rows))  # A single row would need a graph of its own.
+        prediction = self.predict(adapted, window_batch(adapted, card.tokens, windows, rows, length))
+        # Score first: only scored targets may be learned from.
+        card.add(prediction, windows, length - self.cfg.ttt_chunk_size)
+        prediction.losses.mean(1).sum().backward()
+        adam.step()
+        adam.zero_grad()
 
     def predict(self, adapted: GPT, batch: Batch) -> Prediction:
         for tensor, dim in itertools.product((batch.inputs, batch.targets), (0, 1)):
@@ -1733,15 +1772,9 @@ class Lora(Evaluator):
         return self.run_graph(adapted, batch, self.cfg.compile and self.cfg.attention != "chunked")
 
     def work(self, tokens: np.ndarray) -> float:
-        size = self.cfg.ttt_chunk_size
-        total = float(self.frozen.rows * self.frozen.length)  # The batch that `Budget` times.
-        documents = split_documents(tokens, self.model.bos_id)[:: self.job.world.size]
-        for at in range(0, len(documents), self.rows):
-            lengths = np.array([span.end - span.start for span in documents[at : at + self.rows]])
-            done = np.arange(0, lengths[0], size)
-            rows = (lengths[:, None] > done).sum(0).clip(min=min(2, self.rows))
-            total += float(rows @ (done + size).clip(max=self.cfg.eval_seq_len))
-        return total
+        timed_batch = self.frozen.rows * self.frozen.length  # The one that `Budget` times.
+        shares = self.deal(split_documents(tokens, self.model.bos_id))
+        return timed_batch + max(sum(map(self.batch_work, self.batches(share))) for share in shares)
 
     def rehearsal_tokens(self) -> np.ndarray:
         """On each rank, one document goes on after the others have ended."""
@@ -1791,7 +1824,7 @@ class MixedScorecard(Scorecard):
         return [Window(start, max(first, low), min(end, high)) for start, first, end in touching]
 
     def targets_left(self) -> float:
-        return max(0, len(self.nats) / self.world.size - self.mixed - self.passed_over)
+        return max(0, self.own_targets - self.mixed - self.passed_over)
 
     def seconds_owed(self) -> float:
         owed = 1.25 * self.targets_left() * self.seconds["mixing"] / max(1, self.mixed)

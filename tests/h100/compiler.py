@@ -33,9 +33,16 @@ class Kernel:
     bytes: int
     name: str = ""
     source: str = ""
+    dynamic: bool = False  # Then `bytes` holds for the shapes that it was compiled at, which are its first launch's.
+    first_size: int = 0
 
-    def run(self, *_, **__):
-        DEVICE.launches.append(Launch("memory", self.label, self.bytes, kernel=self))
+    def run(self, *arguments, **_):
+        moved = self.bytes
+        if self.dynamic:
+            size = sum(tensor.nbytes for tensor in arguments if isinstance(tensor, torch.Tensor))
+            self.first_size = self.first_size or size
+            moved = self.bytes * size // self.first_size
+        DEVICE.launches.append(Launch("memory", self.label, moved, kernel=self))
 
 
 def install():
@@ -102,7 +109,8 @@ def define_and_measure(define_kernel, scheduling, source, schedule, kernel):
     reads, writes = traffic.reads_and_writes(nodes, kernel)
     extent = "x".join(str(traffic.concrete(size)) for size in kernel.numels.values())
     label = f"{name[:10]} {extent} [{megabytes(reads)}] -> [{megabytes(writes)}] {functions_behind(nodes)}"
-    KERNELS[name] = Kernel(label, sum(reads) + sum(writes), name)
+    dynamic = any(getattr(size, "free_symbols", None) for size in kernel.numels.values())
+    KERNELS[name] = Kernel(label, sum(reads) + sum(writes), name, dynamic=dynamic)
     return name
 
 

@@ -8,6 +8,7 @@ PRODUCT_RATE = 700e12  # FLOPs a second.
 ATTENTION_RATE = 500e12  # FlashAttention 3's, over whole tiles.
 FA2_OVER_FA3 = 0.6
 LAUNCH_SECONDS = 3e-6
+HOST_SECONDS = 20e-6  # To issue a launch. A training step hides that, and evaluation's small steps do not.
 TILE = 128  # Queries, and keys, in a tile of attention.
 
 # From ideal kernels to a whole step. These two were fitted to four published step times.
@@ -47,6 +48,11 @@ def attention_launch(label, size, lengths, width, window, speed, backward):
 def step_seconds(launches):
     """A rank's whole step, from the launches of its forward and backward passes."""
     return SLOWDOWN * sum(launch.seconds for launch in launches) + UPDATE_SECONDS
+
+
+def serial_seconds(figures):
+    """The time of some "launches" that keep the "device" so long, if the host's work overlapped none of that."""
+    return figures["device"] + HOST_SECONDS * figures["launches"]
 
 
 def mean_step_time(phases):

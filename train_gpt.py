@@ -2234,9 +2234,10 @@ class Mixer:
 
 Curvature = dict[str, list[Tensor]]  # By matrix: [H] from its inputs, or [G, H] from its gradients.
 Levels = Mapping[str, int]  # By tensor, those of its role.
-ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 1
+ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 2
 PREAMBLE = struct.Struct("<4sII")  # Magic, version, bytes of the header.
 TRELLIS_HEAD = struct.Struct("<3f2I")  # Price, least and greatest step, largest code, bytes of the factors.
+FACTOR_HEAD = struct.Struct("<2h2e")  # Least factor, the range above it, and in that their mean and spread.
 INPUT_DAMPING, GRADIENT_DAMPING = 0.01, 0.1
 
 
@@ -2579,16 +2580,25 @@ def jitted(function: Callable[..., Any]) -> Any:
     return library("numba").njit(nogil=True, fastmath=True)(function)
 
 
-def replay_levels(codes: np.ndarray) -> np.ndarray:
-    """Walk all anti-diagonals at once, a row at a time, to learn the parity that each code leaves out."""
+def walk_trellis(m: int, n: int, codes_of: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:
+    """Walk all anti-diagonals at once, a row at a time, to learn the parity that each code leaves out.
+
+    `codes_of` is given a row's index and its parities. Returns the levels.
+    """
     successors = trellis_successors()
-    m, n = codes.shape
     states = np.zeros(m + n, int)
-    levels = np.empty_like(codes)
-    for i, row in enumerate(codes):
-        levels[i] = 2 * row + (states[i : i + n] & 1)
-        states[i : i + n] = successors[states[i : i + n], row & 1]
+    levels = np.empty((m, n), np.int32)
+    for i in range(m):
+        parities = states[i : i + n] & 1
+        codes = codes_of(i, parities)
+        levels[i] = 2 * codes + parities
+        states[i : i + n] = successors[states[i : i + n], codes & 1]
     return levels
+
+
+def replay_levels(codes: np.ndarray) -> np.ndarray:
+    m, n = codes.shape
+    return walk_trellis(m, n, lambda i, _: codes[i])
 
 
 # The decoder must repeat the encoder's numbers to the bit on any machine. So they come from stored integers and this
@@ -2611,19 +2621,50 @@ def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray
 
 
 def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
-    """Row and column factors of the codes' spread. They are in units of weight, where they vary least."""
-    sizes = 1.25 * np.abs(codes + 0.25) * steps
+    """Row and column factors of the spread of centred codes. They are in units of weight, where they vary least."""
+    units = np.square(steps, dtype=float)
+    variances = (codes**2 - 1 / 12) * units  # Rounding added a twelfth, and the coder's model adds it again.
     columns = np.ones(codes.shape[1])
     for _ in range(3):
-        rows = (sizes / columns).mean(1)
-        columns = (sizes / rows[:, None]).mean(0)
-    return [eighths(rows, 2), eighths(columns, 2)]
+        rows = np.maximum((variances / columns).mean(1), units.min(1) / 100)
+        columns = (variances / rows[:, None]).mean(0).clip(min=1e-4)
+    return [eighths(np.sqrt(rows), 2), eighths(np.sqrt(columns), 2)]
+
+
+def gaussian(*parameters: float) -> Any:
+    """The coder's model of integers from a least to a greatest. A mean and a spread follow, or come with each."""
+    return library("constriction").stream.model.QuantizedGaussian(*parameters)
 
 
 def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -> tuple[Any, np.ndarray, np.ndarray]:
+    """The family, and each code's mean and spread. That mean is for a coder that does not follow the states."""
     scales = np.fmin(np.fmax(outer_powers(*spreads) / steps, 0.01), 1e7).ravel()  # Unlike clip, these drop a NaN.
-    family = library("constriction").stream.model.QuantizedGaussian(-largest, largest)
-    return family, np.full(steps.size, -0.25), scales
+    return gaussian(-largest, largest), np.full(steps.size, -0.25), scales
+
+
+FACTOR_GRAINS = (1, 1, 2, 2)  # In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
+
+
+def encode_factors(coder: Any, factors: Sequence[np.ndarray]) -> bytes:
+    """Push them on the coder's stack, so that the first comes off first. Returns their heads."""
+    heads = b""
+    for factor, grain in reversed(list(zip(factors, FACTOR_GRAINS))):
+        values = factor.astype(np.int32) // grain
+        above = values - values.min()
+        head = FACTOR_HEAD.pack(values.min(), above.max() + 1, above.mean(), above.std() + 0.1)
+        coder.encode_reverse(above, gaussian(0, *FACTOR_HEAD.unpack(head)[1:]))
+        heads = head + heads
+    return heads
+
+
+def decode_factors(coder: Any, heads: bytes, counts: Sequence[int]) -> list[np.ndarray]:
+    factors = []
+    for head, grain, count in zip(FACTOR_HEAD.iter_unpack(heads), FACTOR_GRAINS, counts, strict=True):
+        least, most, mean, spread = head
+        if not (0 <= mean <= most > 0 and 0 < spread < math.inf and abs(least) + most < 4000 / grain):
+            raise ValueError("impossible factors")
+        factors.append(grain * (least + coder.decode(gaussian(0, most, mean, spread), count)))
+    return factors
 
 
 class TrellisCoder:
@@ -2674,26 +2715,47 @@ class TrellisCoder:
         steps = trellis_steps(limits, *scales)
         levels, residual = jitted(round_trellis)(self.weight, steps, *self.lower, trellis_branches(), jitted(viterbi))
         codes = levels >> 1
-        spreads = fit_spreads(codes, steps)
+        spreads = fit_spreads(levels / 2, steps)
         largest = max(1, int(np.abs(codes).max()))
         coder = library("constriction").stream.stack.AnsCoder()
-        coder.encode_reverse(codes.ravel(), *code_model(largest, spreads, steps))
-        side = deflate(*scales, *spreads)
+        family, _, widths = code_model(largest, spreads, steps)
+        coder.encode_reverse(codes.ravel(), family, (levels.ravel() & 1) / -2, widths)
+        side = encode_factors(coder, [*scales, *spreads])
         blob = TRELLIS_HEAD.pack(*limits, largest, len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
         values = steps * levels.astype(np.float32)
         damage = float(np.square(residual / np.outer(*self.reach)).sum() / 2) if self.informed else None
-        return Packed("trellis", blob, fingerprint(values.T if self.tall else values), damage)
+        return Packed("trellis2", blob, fingerprint(values.T if self.tall else values), damage)
 
 
-def decode_trellis(blob: bytes, shape: list[int]) -> np.ndarray:
+def open_trellis(blob: bytes) -> tuple[list[float], int, bytes, Any]:
+    """The limits of the steps, the largest code, the factors' own bytes, and the coder."""
     *limits, largest, side_bytes = TRELLIS_HEAD.unpack_from(blob)
-    m, n = sorted(shape)
     split = TRELLIS_HEAD.size + side_bytes
     if not (0 < limits[0] < math.inf and 0 < limits[1] <= limits[2] < math.inf and 0 < largest < 2**20):
         raise ValueError("impossible steps")  # The coder would panic, which Python cannot catch as an Exception.
-    factors = inflate(blob[TRELLIS_HEAD.size : split], ("<i2", m), ("<i2", n), ("<i2", m), ("<i2", n))
-    steps = trellis_steps(limits, *factors[:2])
     coder = library("constriction").stream.stack.AnsCoder(np.frombuffer(blob[split:], "<u4").astype(np.uint32))
+    return limits, largest, blob[TRELLIS_HEAD.size : split], coder
+
+
+def decode_trellis2(blob: bytes, shape: list[int]) -> np.ndarray:
+    """A row at a time, since a code's mean depends on its state, and that on the row above."""
+    limits, largest, side, coder = open_trellis(blob)
+    m, n = sorted(shape)
+    factors = decode_factors(coder, side, (m, n, m, n))
+    steps = trellis_steps(limits, *factors[:2])
+    family, _, widths = code_model(largest, factors[2:], steps)
+    widths = widths.reshape(m, n)
+    levels = walk_trellis(m, n, lambda i, parities: coder.decode(family, parities / -2, widths[i]))
+    values = steps * levels.astype(np.float32)
+    return values.T if shape[0] > shape[1] else values
+
+
+def decode_trellis(blob: bytes, shape: list[int]) -> np.ndarray:
+    """Of format version 1, which deflates the factors and gives all codes one mean."""
+    limits, largest, side, coder = open_trellis(blob)
+    m, n = sorted(shape)
+    factors = inflate(side, ("<i2", m), ("<i2", n), ("<i2", m), ("<i2", n))
+    steps = trellis_steps(limits, *factors[:2])
     codes = coder.decode(*code_model(largest, factors[2:], steps)).reshape(m, n)
     values = steps * replay_levels(codes).astype(np.float32)
     return values.T if shape[0] > shape[1] else values
@@ -2706,6 +2768,7 @@ DECODERS: dict[str, Callable[[bytes, list[int]], np.ndarray]] = {
     "float16": lambda blob, shape: inflate(blob, ("<f2", math.prod(shape)))[0].reshape(shape),
     "rows": decode_rows,
     "trellis": decode_trellis,
+    "trellis2": decode_trellis2,
 }
 
 

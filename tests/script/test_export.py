@@ -66,6 +66,31 @@ def test_the_trellis_closes_most_of_the_gap_to_the_gaussian_bound():
     assert (gpt.replay_levels(levels >> 1) == levels).all()
 
 
+@pytest.mark.parametrize("bits", [1, 2, 3])
+def test_the_whole_blob_is_close_to_the_gaussian_bound_at_low_rates_too(bits):
+    """Shannon's, for errors that are unbiased. A coder that ignores the states wastes 0.24, 0.14 and 0.10 bits."""
+    weight = torch.randn(256, 512, generator=torch.Generator().manual_seed(0))
+    coder = gpt.TrellisCoder(weight, None, 0)
+    packed = coder.encode(coder.coarseness_for(bits), 0)
+    error = gpt.DECODERS[packed.kind](packed.blob, [256, 512]) - weight.numpy()
+    bound = np.log2(1 + 1 / (error**2).mean()) / 2
+    assert 0 < 8 * len(packed.blob) / weight.numel() - bound < 0.075
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_any_factors_come_back(seed):
+    rng = np.random.default_rng(seed)
+    counts = rng.integers(1, 50, 4)
+    factors = [
+        grain * np.rint(rng.integers(-500, 500) + rng.choice([0, 1, 50]) * rng.normal(size=count)).astype("<i2")
+        for grain, count in zip(gpt.FACTOR_GRAINS, counts)
+    ]
+    coder = gpt.library("constriction").stream.stack.AnsCoder()
+    decoded = gpt.decode_factors(coder, gpt.encode_factors(coder, factors), counts)
+    assert [factor.tolist() for factor in decoded] == [factor.tolist() for factor in factors]
+    assert coder.is_empty()
+
+
 def test_two_sided_rounding_leaves_the_residual_that_it_reports():
     weight = np.random.default_rng(0).normal(size=(20, 31)).astype(np.float32)
     (left, reach), (right, _) = (gpt.factorise(correlated(n, n), 0.01, []) for n in weight.shape)
@@ -207,7 +232,7 @@ def test_damage_under_a_valid_seal_never_gives_wrong_weights(method, tmp_path):
     assert refused > len(artifact) / 2
 
 
-@pytest.mark.parametrize(("version", "message"), [(1, "absurd"), (2, "format version 2")])
+@pytest.mark.parametrize(("version", "message"), [(1, "absurd"), (2, "absurd"), (3, "format version 3")])
 def test_an_absurd_size_or_a_newer_version_is_refused(version, message, tmp_path):
     header = zlib.compress(json.dumps({"tensors": [[NAME, [10**6, 10**6], "zero", 0]], "checksum": ""}).encode())
     with pytest.raises(gpt.UserError, match=message):
@@ -215,8 +240,8 @@ def test_an_absurd_size_or_a_newer_version_is_refused(version, message, tmp_path
 
 
 @pytest.mark.parametrize("threads", [1, 2])
-@pytest.mark.parametrize("name", ["int6.bin", "trellis.bin", "weights.pt"])
-def test_files_of_version_1_decode_to_the_same_bits_for_ever(name, threads):
+@pytest.mark.parametrize("name", ["int6.bin", "trellis.bin", "trellis2.bin", "weights.pt"])
+def test_stored_files_of_every_version_decode_to_the_same_bits_for_ever(name, threads):
     """Never write these files again: they stand for what users have stored."""
     before = torch.get_num_threads()
     torch.set_num_threads(threads)

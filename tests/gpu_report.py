@@ -21,7 +21,7 @@ from typing import NamedTuple
 ROOT = Path(__file__).resolve().parent.parent
 STAGE_SECONDS = 510
 SCORE_TOLERANCE = 0.01  # Bits per byte, between a tuned run and the eager one.
-RECIPES = {"window": {}, "frontier": {"TTT_ENABLED": "1"}}
+RECIPES = {"window": {}, "frontier": {"TTT_ENABLED": "1"}, "contender": {}}
 RUN_LIBRARIES = ("sentencepiece", "constriction", "numba", "python_minifier")
 
 

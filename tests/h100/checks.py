@@ -6,6 +6,7 @@ import subprocess
 from pathlib import Path
 
 import assemble
+import compiler
 import cost
 import device
 import driver
@@ -96,6 +97,26 @@ def test_the_estimate_follows_the_variables_and_waits_for_the_slowest_rank():
     weights = width * (3 * width + 2 * 1024 + 1024)  # Attention, the MLP and the head.
     assert long["passes_by_kind"]["product"]["flops"] == 6 * tokens * weights
     assert 2 * tokens * 1024 < figures["peak_gb"] * 1e9 < 40 * tokens * 1024  # A few times the logits.
+
+
+def test_an_evaluation_costs_at_least_the_products_that_lora_cannot_avoid():
+    done = tool("evaluation-cost", NUM_LAYERS="1", NUM_LOOPS="0", PARALLEL_START_LAYER="0", DENSE_SOURCES="")
+    assert done.returncode == 0, done.stderr
+    rows = {name: [float(word) for word in words] for name, *words in map(str.split, done.stdout.splitlines()[2:-1])}
+    assert list(rows) == ["index", "mixing", "learning", "lora", "all"]
+    assert rows.pop("all")[-1] == pytest.approx(sum(figures[-1] for figures in rows.values()), abs=0.3)
+
+    positions = 44e6 / 8 * (600 / 48)  # A target has over 600 tokens of context on average, read again every 48.
+    weights = 512 * (3 * 512 + 2 * 2560)
+    least = 4 * positions * weights / cost.PRODUCT_RATE  # The frozen weights need no gradient.
+    assert least < rows["lora"][1] < rows["lora"][2]
+
+
+def test_a_kernel_of_dynamic_shape_pays_for_the_shape_of_each_launch(launches):
+    kernel = compiler.Kernel("", 1000, dynamic=True)
+    for rows in (8, 2):
+        kernel.run(empty(rows, 16), empty(rows, 16), 16 * rows)
+    assert [launch.bytes for launch in launches] == [1000, 250]
 
 
 @pytest.mark.parametrize(("name", "value"), [("NUM_LAYERS", "many"), ("ATTENTION", "chunked")])

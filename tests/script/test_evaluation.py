@@ -212,6 +212,44 @@ def test_the_bookkeeping_of_lora_is_linear_in_documents(monkeypatch):
     assert np.median(peaks) < documents
 
 
+def lora_on(ranks, **settings):
+    cfg = tiny_config(**FRONTIER | SETTINGS | settings)
+    job = gpt.Job(cfg, gpt.World(torch.device("cpu"), 0, ranks), gpt.Log(silent=True))
+    return gpt.Lora(job, random_model(cfg))
+
+
+def documents_of(lengths):
+    tokens = np.full(sum(lengths) + 1, 2)
+    tokens[np.cumsum([0, *lengths])] = 1
+    return gpt.split_documents(tokens, 1)
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_lora_deals_each_document_once_and_longest_first(seed):
+    rng = np.random.default_rng(seed)
+    documents = documents_of(rng.integers(1, 60, rng.integers(1, 80)))
+    shares = lora_on(int(rng.integers(1, 9)), TTT_BATCH_SIZE=rng.integers(1, 6)).deal(documents)
+    assert sorted(span for share in shares for span in share) == sorted(documents)
+    for share in shares:
+        lengths = [span.end - span.start for span in share]
+        assert lengths == sorted(lengths, reverse=True)
+
+
+def test_the_rank_with_a_very_long_document_gets_fewer_others():
+    def positions(share):
+        return sum(min(reach + 3, 8) for span in share for reach in range(0, span.end - span.start, 3))
+
+    documents = documents_of([900, 900] + [30] * 300)
+    loads = [positions(share) for share in lora_on(4, TTT_BATCH_SIZE=2).deal(documents)]
+    assert max(loads) < 1.03 * np.mean(loads) < 0.9 * positions(documents[::4])
+
+
+def test_the_rehearsal_gives_every_rank_a_full_batch_and_a_long_document():
+    lora = lora_on(3, TTT_BATCH_SIZE=4)
+    shares = lora.deal(gpt.split_documents(lora.rehearsal_tokens(), 1))
+    assert [[span.end - span.start for span in share] for share in shares] == [[14, 8, 8, 8]] * 3
+
+
 def test_a_target_scored_twice_or_never_is_an_error():
     for windows in ([gpt.Window(0, 0, 3)], [gpt.Window(0, 0, 3), gpt.Window(1, 2, 4)]):
         card = gpt.Scorecard(np.zeros(5), gpt.World(torch.device("cpu")))

@@ -122,7 +122,7 @@ RECIPES: dict[str, Json] = {
         "train_seq_schedule": ("1024@0.1", "2048@0.7"), "mlp_activation": "silu", "split_q_gain": True,
         "embed_scale_enabled": True, "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "loop_input_scaled": True,
         "mlp_wd": 0.115, "adam_wd": 0.005, "dense_sources": (2, 5, 8), "loop_vectors_enabled": True,
-        "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
+        "gptq_calibration_batches": 256, "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
     },
     "baseline": {
         "num_layers": 9, "mlp_mult": 2.0, "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200,
@@ -2233,6 +2233,7 @@ class Mixer:
 # docs/export.md has the derivation and the file format.
 
 Curvature = dict[str, list[Tensor]]  # By matrix: [H] from its inputs, or [G, H] from its gradients.
+# A table's G is only a diagonal: most tokens are too rare in the calibration text for more to be anything but noise.
 Levels = Mapping[str, int]  # By tensor, those of its role.
 ARTIFACT_MAGIC, ARTIFACT_VERSION = b"GOLF", 2
 PREAMBLE = struct.Struct("<4sII")  # Magic, version, bytes of the header.
@@ -2296,9 +2297,19 @@ def input_curvature(layers: Mapping[str, Any], passes: Iterable[Tensor]) -> Curv
     return curvature
 
 
-def gradient_curvature(matrices: Mapping[str, Tensor], losses: Iterable[Tensor]) -> Curvature:
+def table_names(model: GPT) -> list[str]:
+    """The weights that have a row for each token, or for each hash of tokens."""
+    return [name for name, declared in declarations(model, model.cfg).items() if declared.role in ("table", "head")]
+
+
+def gradient_curvature(
+    matrices: Mapping[str, Tensor], losses: Iterable[Tensor], tables: Sequence[str] = ()
+) -> Curvature:
     """G and H, sums of D D^T and D^T D over gradients D. That needs no hook and suits tied and looped weights."""
-    curvature = {name: [weight.new_zeros(n, n) for n in weight.shape] for name, weight in matrices.items()}
+    curvature = Curvature()
+    for name, weight in matrices.items():
+        m, n = weight.shape
+        curvature[name] = [weight.new_zeros(m) if name in tables else weight.new_zeros(m, m), weight.new_zeros(n, n)]
     for loss in losses:
         grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()), materialize_grads=True)
         for (rows, columns), grad in zip(curvature.values(), grads):
@@ -2311,7 +2322,11 @@ def add_outer_product(total: Tensor, grad: Tensor) -> None:
     """Add grad @ grad.T with its trace kept but its columns evened out, or a few loud ones would decide it all."""
     energy = grad.square().sum(0)
     weight = 1 / (energy + 0.1 * energy.mean() + 1e-30)
-    total.addmm_(grad * (weight * (energy.sum() / (weight @ energy + 1e-30))), grad.T)
+    weight *= energy.sum() / (weight @ energy + 1e-30)
+    if total.ndim == 1:
+        total.addmv_(grad.square(), weight)
+    else:
+        total.addmm_(grad * weight, grad.T)
 
 
 def sampled_losses(passes: Iterable[Tensor], cap: float) -> Iterator[Tensor]:
@@ -2382,9 +2397,11 @@ def factorise(curvature: Tensor, damping: float, notes: list[str]) -> tuple[Tens
     """Write it as L^T diag(reach)^-2 L and return (L, reach), or None for the identity to stand in.
 
     L is unit lower triangular. Row i says how the errors before entry i shift its target, and `reach` is the error
-    there that costs one unit of damage.
+    there that costs one unit of damage. Given only a diagonal, nothing shifts, and L has no columns.
     """
-    mean = curvature.diagonal().mean()
+    mean = (curvature if curvature.ndim == 1 else curvature.diagonal()).mean()
+    if curvature.ndim == 1 and 0 < mean < math.inf:
+        return curvature.new_empty(len(curvature), 0), (curvature + damping * mean).rsqrt()
     for boost in (1, 10, 100) if 0 < mean < math.inf else ():
         damped = curvature.flip(0, 1).double()
         damped.diagonal().add_(boost * damping * mean)
@@ -2558,9 +2575,9 @@ def round_trellis(
             j = diagonal - i
             along = np.float32(0)
             down = np.float32(0)
-            for k in range(j):
+            for k in range(min(j, right.shape[1])):
                 along += error[i, k] * right[j, k]
-            for k in range(i):
+            for k in range(min(i, left.shape[1])):
                 down += left[i, k] * carried[j, k]
             carried[j, i] = along
             targets[i] = max(-1e6, min(1e6, (weight[i, j] + along + down) / steps[i, j]))
@@ -2622,12 +2639,12 @@ def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray
 
 def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
     """Row and column factors of the spread of centred codes. They are in units of weight, where they vary least."""
-    units = np.square(steps, dtype=float)
-    variances = (codes**2 - 1 / 12) * units  # Rounding added a twelfth, and the coder's model adds it again.
+    # Rounding added a twelfth, and the coder's model adds it again.
+    variances = (codes**2 - 1 / 12).clip(min=0.02) * np.square(steps, dtype=float)
     columns = np.ones(codes.shape[1])
     for _ in range(3):
-        rows = np.maximum((variances / columns).mean(1), units.min(1) / 100)
-        columns = (variances / rows[:, None]).mean(0).clip(min=1e-4)
+        rows = (variances / columns).mean(1)
+        columns = (variances / rows[:, None]).mean(0)
     return [eighths(np.sqrt(rows), 2), eighths(np.sqrt(columns), 2)]
 
 
@@ -2642,7 +2659,12 @@ def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -
     return gaussian(-largest, largest), np.full(steps.size, -0.25), scales
 
 
-FACTOR_GRAINS = (1, 1, 2, 2)  # In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
+FACTOR_GRAINS = (
+    1,
+    1,
+    2,
+    2,
+)  # In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
 
 
 def encode_factors(coder: Any, factors: Sequence[np.ndarray]) -> bytes:
@@ -2676,7 +2698,7 @@ class TrellisCoder:
     def curvature(model: GPT, passes: Iterable[Tensor]) -> Curvature:
         levels = export_levels(model)
         matrices = {name: w for name, w in model.named_parameters() if levels.get(name) and w.requires_grad}
-        return gradient_curvature(matrices, sampled_losses(passes, model.cfg.logit_softcap))
+        return gradient_curvature(matrices, sampled_losses(passes, model.cfg.logit_softcap), table_names(model))
 
     @staticmethod
     def coarseness_for(bits: float) -> float:
@@ -2691,7 +2713,7 @@ class TrellisCoder:
         self.notes: list[str] = []
         factors = [factorise(side, GRADIENT_DAMPING, self.notes) for side in curvature or ()] or [None, None]
         self.informed = all(factors)
-        sides = [factor or (torch.eye(n), torch.ones(n)) for factor, n in zip(factors, weight.shape)]
+        sides = [factor or (torch.empty(n, 0), torch.ones(n)) for factor, n in zip(factors, weight.shape)]
         if curvature and self.informed:  # Both sides hold the gradient's size, which must count once.
             sides[1] = sides[1][0], sides[1][1] * curvature[1].trace().sqrt()
         self.tall = weight.size(0) > weight.size(1)
@@ -4192,10 +4214,11 @@ def sequence_lengths(cfg: Config, positions: np.ndarray) -> np.ndarray:
 def cut_batch(job: Job, blocks: np.ndarray, positions: np.ndarray, bos_id: int | None) -> Batch:
     """The microbatch at these positions [B, T] of a step's blocks."""
     block, at = np.divmod(positions, blocks.shape[1] - 1)
+    inputs = blocks[block, at]
     cuts = positions % sequence_lengths(job.cfg, positions) == 0 if packs_sequences(job.cfg) else None
     if job.cfg.train_row_len:
-        cuts = places_in_documents(blocks[block, at] == bos_id) % job.cfg.train_seq_len == 0
-    return make_batch(blocks[block, at], blocks[block, at + 1], bos_id, job.world.device, cuts)
+        cuts = places_in_documents(inputs == bos_id) % job.cfg.train_seq_len == 0
+    return make_batch(inputs, blocks[block, at + 1], bos_id, job.world.device, cuts)
 
 
 def places_in_documents(starts: np.ndarray) -> np.ndarray:

@@ -67,7 +67,7 @@ def compare(subject: Subject, rates: list[float]) -> Iterator[gpt.Json]:
     judge, levels = Judge(subject), subject.levels
     matrices = {name: weight for name, weight in subject.weights.items() if levels[name]}
     inputs = gpt.input_curvature(subject.layers, subject.calibration_logits())
-    gradients = gpt.gradient_curvature(matrices, gpt.sampled_losses(subject.calibration_logits(), 0))
+    gradients = gpt.gradient_curvature(matrices, gpt.sampled_losses(subject.calibration_logits(), 0), subject.tables)
     blocks = {name: sides for name, sides in inputs.items() if levels[name] == gpt.INT6_LEVELS}
     count = sum(weight.numel() for weight in judge.exact.values())
     for bits in rates:

@@ -2,7 +2,7 @@
 
 import argparse
 import dataclasses
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -25,6 +25,7 @@ class Subject:
     layers: dict[str, nn.Module]  # The projections among them.
     calibration: Tensor  # Training tokens [microbatches, B, T].
     held_out: Tensor  # Validation tokens, likewise.
+    tables: Sequence[str] = ()  # The weights with a row for each token.
 
     def calibration_logits(self) -> Iterator[Tensor]:
         """A forward pass for each microbatch, in the type that training would use."""
@@ -70,6 +71,7 @@ def _own_model(args: argparse.Namespace, device: torch.device) -> Subject:
         dict(layers),
         _microbatches(data.training_tokens(data.train[0]), args.calibration_batches, cfg.train_seq_len).to(device),
         _microbatches(data.val, args.held_out_batches, cfg.train_seq_len).to(device),
+        gpt.table_names(model),
     )
 
 

@@ -134,6 +134,31 @@ def test_curvature_lowers_the_damage_at_equal_bytes_and_predicts_it(tmp_path):
     assert predicted == pytest.approx(damage("trellis", {NAME: [g, h]}, gpt.GRADIENT_DAMPING)[0], rel=1e-3)
 
 
+@pytest.mark.parametrize("shape", [(40, 12), (12, 40)])
+def test_a_tables_curvature_is_the_diagonal_of_the_whole_and_rounds_like_it(shape):
+    generator = torch.Generator().manual_seed(0)
+    weight = torch.randn(shape, generator=generator, requires_grad=True)
+    grads = torch.randn(5, *shape, generator=generator) * torch.logspace(-2, 0, shape[0])[:, None]
+    g, h = gpt.gradient_curvature({NAME: weight}, ((weight * grad).sum() for grad in grads))[NAME]
+    table = gpt.gradient_curvature({NAME: weight}, ((weight * grad).sum() for grad in grads), [NAME])[NAME]
+    torch.testing.assert_close(table, [g.diagonal(), h])
+    ours, whole = (gpt.TrellisCoder(weight.detach(), [rows, h], 0) for rows in (table[0], table[0].diag()))
+    assert ours.encode(-2, ours.offset).checksum == whole.encode(-2, ours.offset).checksum
+
+
+@pytest.mark.parametrize("value", [0.0, torch.nan, torch.inf])
+def test_a_table_with_no_usable_curvature_is_rounded_without(value, tmp_path, capsys):
+    weights = {NAME: torch.randn(16, 8)}
+    artifact, _ = export(weights, "trellis", curvature={NAME: [torch.full([16], value), torch.eye(8)]}, log=gpt.Log())
+    assert "identity" in capsys.readouterr().out
+    assert (reload(artifact, tmp_path)[NAME] - weights[NAME]).norm() < 0.06 * weights[NAME].norm()
+
+
+def test_only_tables_have_a_diagonal_for_their_rows(calibrated):
+    diagonal = {name for name, (rows, _) in calibrated[1]["trellis"].items() if rows.ndim == 1}
+    assert diagonal == {"embed.table.weight", "embed.bigram.table.weight", "value_embed.table.weight"}
+
+
 def awkward_matrices(seed):
     rng = np.random.default_rng(seed)
     weight = torch.from_numpy(rng.normal(size=rng.integers(1, 40, 2)) * 10.0 ** rng.integers(-12, 6)).float()

@@ -5398,7 +5398,7 @@ def probe_export(job: Job, model: GPT, curvature: Curvature) -> None:
     levels = export_levels(model)
     side = 16
     weights = {name: w[:side, :side].contiguous() if levels[name] else w for name, w in saved_weights(model).items()}
-    corners = {name: [matrix[:side, :side] for matrix in sides] for name, sides in curvature.items()}
+    corners = {name: [x[(slice(side),) * x.ndim] for x in sides] for name, sides in curvature.items()}
     alone = Job(job.cfg, World(job.world.device), Log(silent=True))
     artifact, _ = Exporter(alone, weights, levels, corners, {}).export(2**40)
     with tempfile.TemporaryDirectory() as folder:

@@ -2659,12 +2659,8 @@ def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -
     return gaussian(-largest, largest), np.full(steps.size, -0.25), scales
 
 
-FACTOR_GRAINS = (
-    1,
-    1,
-    2,
-    2,
-)  # In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
+# In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
+FACTOR_GRAINS = (1, 1, 2, 2)
 
 
 def encode_factors(coder: Any, factors: Sequence[np.ndarray]) -> bytes:

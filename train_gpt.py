@@ -119,10 +119,10 @@ RECIPES: dict[str, Json] = {
     "frontier": FRONTIER,
     "contender": FRONTIER | {
         "mlp_mult": 5.0, "train_seq_len": 3072, "train_row_len": 12288, "eval_seq_len": 3072,
-        "train_seq_schedule": ("1024@0.1", "2048@0.7"), "split_q_gain": True, "embed_scale_enabled": True,
-        "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "mlp_wd": 0.115, "adam_wd": 0.005,
-        "dense_sources": (2, 5, 8), "loop_vectors_enabled": True, "gptq_calibration_batches": 256,
-        "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
+        "train_seq_schedule": ("1024@0.1", "2048@0.7"), "mlp_activation": "silu", "split_q_gain": True,
+        "embed_scale_enabled": True, "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "loop_input_scaled": True,
+        "mlp_wd": 0.115, "adam_wd": 0.005, "dense_sources": (2, 5, 8), "loop_vectors_enabled": True,
+        "gptq_calibration_batches": 256, "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
     },
     "baseline": {
         "num_layers": 9, "mlp_mult": 2.0, "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200,

@@ -21,7 +21,7 @@ VARIANTS = {
     "window": {},
     "frontier": FRONTIER,
     "contender": CONTENDER,
-    "everything": EVERYTHING | {"MLP_ACTIVATION": "silu", "LOOP_INPUT_SCALED": 1},
+    "everything": EVERYTHING | {"MLP_ACTIVATION": "silu"},
     "baseline": {"RECIPE": "baseline", "ROPE_DIMS": 0, "TIE_EMBEDDINGS": 0},
 }
 

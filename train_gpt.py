@@ -2637,6 +2637,11 @@ def trellis_steps(limits: Sequence[float], rows: np.ndarray, columns: np.ndarray
     return (price * outer_powers(rows, columns)).clip(least, greatest).astype(np.float32)
 
 
+def mean_unit(limits: Sequence[float]) -> np.float32:
+    """A row's mean is stored as a multiple of this, which is too coarse for the means that chance gives."""
+    return np.float32(limits[2] / 4)
+
+
 def fit_spreads(codes: np.ndarray, steps: np.ndarray) -> list[np.ndarray]:
     """Row and column factors of the spread of centred codes. They are in units of weight, where they vary least."""
     # Rounding added a twelfth, and the coder's model adds it again.
@@ -2659,8 +2664,8 @@ def code_model(largest: int, spreads: Sequence[np.ndarray], steps: np.ndarray) -
     return gaussian(-largest, largest), np.full(steps.size, -0.25), scales
 
 
-# In eighths of an octave: the rows' and columns' factors of the steps, then of the spreads.
-FACTOR_GRAINS = (1, 1, 2, 2)
+# In eighths of an octave, the rows' and columns' factors of the steps, then of the spreads. Last, the rows' means.
+FACTOR_GRAINS = (1, 1, 2, 2, 1)
 
 
 def encode_factors(coder: Any, factors: Sequence[np.ndarray]) -> bytes:
@@ -2731,16 +2736,19 @@ class TrellisCoder:
         limits = np.array([price, least, greatest], np.float32).tolist()
         scales = [eighths(reach) for reach in self.reach]
         steps = trellis_steps(limits, *scales)
-        levels, residual = jitted(round_trellis)(self.weight, steps, *self.lower, trellis_branches(), jitted(viterbi))
+        multiples = np.rint(self.weight.mean(1) / mean_unit(limits))
+        means = mean_unit(limits) * multiples[:, None]
+        centred = self.weight - means
+        levels, residual = jitted(round_trellis)(centred, steps, *self.lower, trellis_branches(), jitted(viterbi))
         codes = levels >> 1
         spreads = fit_spreads(levels / 2, steps)
         largest = max(1, int(np.abs(codes).max()))
         coder = library("constriction").stream.stack.AnsCoder()
         family, _, widths = code_model(largest, spreads, steps)
         coder.encode_reverse(codes.ravel(), family, (levels.ravel() & 1) / -2, widths)
-        side = encode_factors(coder, [*scales, *spreads])
+        side = encode_factors(coder, [*scales, *spreads, multiples])
         blob = TRELLIS_HEAD.pack(*limits, largest, len(side)) + side + coder.get_compressed().astype("<u4").tobytes()
-        values = steps * levels.astype(np.float32)
+        values = steps * levels.astype(np.float32) + means
         damage = float(np.square(residual / np.outer(*self.reach)).sum() / 2) if self.informed else None
         return Packed("trellis2", blob, fingerprint(values.T if self.tall else values), damage)
 
@@ -2759,12 +2767,13 @@ def decode_trellis2(blob: bytes, shape: list[int]) -> np.ndarray:
     """A row at a time, since a code's mean depends on its state, and that on the row above."""
     limits, largest, side, coder = open_trellis(blob)
     m, n = sorted(shape)
-    factors = decode_factors(coder, side, (m, n, m, n))
+    *factors, multiples = decode_factors(coder, side, (m, n, m, n, m))
+    means = mean_unit(limits) * multiples[:, None].astype(np.float32)
     steps = trellis_steps(limits, *factors[:2])
     family, _, widths = code_model(largest, factors[2:], steps)
     widths = widths.reshape(m, n)
     levels = walk_trellis(m, n, lambda i, parities: coder.decode(family, parities / -2, widths[i]))
-    values = steps * levels.astype(np.float32)
+    values = steps * levels.astype(np.float32) + means
     return values.T if shape[0] > shape[1] else values
 
 

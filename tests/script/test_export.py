@@ -77,10 +77,23 @@ def test_the_whole_blob_is_close_to_the_gaussian_bound_at_low_rates_too(bits):
     assert 0 < 8 * len(packed.blob) / weight.numel() - bound < 0.075
 
 
+def test_a_vector_that_all_tokens_share_costs_a_table_next_to_nothing():
+    """Coded with the rest, one as large as the tokens' own would cost 0.4 bits a weight."""
+    generator = torch.Generator().manual_seed(0)
+    own = torch.randn(2048, 64, generator=generator)
+
+    def excess_bits(table):
+        packed = gpt.TrellisCoder(table, None, 0).encode(-3, 0)
+        error = gpt.DECODERS[packed.kind](packed.blob, [2048, 64]) - table.numpy()
+        return 8 * len(packed.blob) / table.numel() + np.log2(error.std())
+
+    assert excess_bits(own + torch.randn(64, generator=generator)) == pytest.approx(excess_bits(own), abs=0.02)
+
+
 @pytest.mark.parametrize("seed", range(20))
 def test_any_factors_come_back(seed):
     rng = np.random.default_rng(seed)
-    counts = rng.integers(1, 50, 4)
+    counts = rng.integers(1, 50, len(gpt.FACTOR_GRAINS))
     factors = [
         grain * np.rint(rng.integers(-500, 500) + rng.choice([0, 1, 50]) * rng.normal(size=count)).astype("<i2")
         for grain, count in zip(gpt.FACTOR_GRAINS, counts)

@@ -81,6 +81,8 @@ def _rescoring(folder: Path, spec: Spec, script: Script) -> Repeat:
     settings = _evaluation_settings(result, script) | {"START_FROM": str(folder / "model.bin")}
     if not any("DATA_PATH" in names for names in (os.environ, *(variant.settings for variant in spec.variants))):
         settings |= {name.upper(): config[name] for name in ("data_path", "tokenizer_path") if config.get(name)}
+    if "compute_dtype" in config:  # The default is the machine's, which would move the score.
+        settings["COMPUTE_DTYPE"] = os.environ.get("COMPUTE_DTYPE") or config["compute_dtype"]
     return Repeat(config.get("seed", 0), folder.name, settings)
 
 

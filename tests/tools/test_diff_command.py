@@ -228,8 +228,10 @@ def test_data_is_found_from_another_folder_or_where_the_flags_say(dataset, built
     assert "holds no fineweb_val" in refusal(capfd, "diff", *runs, "--data", tmp_path)
 
 
-def test_the_command_given_for_missing_losses_makes_the_same_ones(dataset, tmp_path, capfd):
-    train(dataset, tmp_path / "my runs", ITERATIONS=3, TTT_ENABLED=1, TTT_CHUNK_TOKENS=512, TTT_LR=0.1, TTT_EPOCHS=1)
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # One of them is not this machine's default.
+def test_the_command_given_for_missing_losses_makes_the_same_ones(dataset, tmp_path, capfd, dtype):
+    adapting = {"TTT_ENABLED": 1, "TTT_CHUNK_TOKENS": 512, "TTT_LR": 0.1, "TTT_EPOCHS": 1}
+    train(dataset, tmp_path / "my runs", ITERATIONS=3, COMPUTE_DTYPE=dtype, **adapting)
     run = tmp_path / "my runs/run"
     lost = (run / "losses.npy").rename(tmp_path / "lost.npy")
     *variables, _, script = shlex.split(refusal(capfd, "diff", run, run).partition("making it with: ")[2])

@@ -90,7 +90,7 @@ def scoring_command(folder: Path, result: Result) -> str:
     """It scores the same model.bin in the same way, as a new run beside this one."""
     config = result.config
     settings = {"start_from": folder / "model.bin", "out_dir": folder.parent, "run_id": f"{folder.name}_scored"}
-    settings |= {name: config[name] for name in ("data_path", "tokenizer_path") if name in config}
+    settings |= {name: config[name] for name in ("data_path", "tokenizer_path", "compute_dtype") if name in config}
     settings |= _evaluation_settings(config)
     variables = [f"{name.upper()}={shlex.quote(as_variable(value))}" for name, value in settings.items()]
     script = gpt.__file__ if result.evaluations is None else folder / "train_gpt.py"

@@ -77,6 +77,7 @@ def test_layout_times_each_kind_of_rank(golf):
     assert kinds == [("ranks", "16 x 32", 5), ("ranks", "8 x 64", 3), ("balanced", "10 x 32 + 3 x 64", 8)]
 
 
+@pytest.mark.slow
 def test_comm_measures_the_three_collectives(capsys):
     command = [*launcher(2), "-m", "golf", "bench", "comm", "--json"]
     output = subprocess.run(command, env=process_env(tiny_env()), capture_output=True, text=True, check=True).stdout
@@ -85,6 +86,7 @@ def test_comm_measures_the_three_collectives(capsys):
     assert cli.main(["bench", "comm"]) == 2 and "torchrun" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_export_compares_at_equal_bytes_and_trellis_wins(golf, dataset, tmp_path):
     train(dataset, tmp_path, MODEL_DIM=64, ITERATIONS=30)
     few = ["--calibration-batches", 12, "--held-out-batches", 2]
@@ -104,6 +106,7 @@ def test_the_peer_takes_its_published_rate_and_its_clamp_matters_only_to_outlier
     assert (clamped[name] != free[name]).sum() == 1 and free[name][0, 0] == pytest.approx(40, abs=0.3)
 
 
+@pytest.mark.slow
 def test_the_doctor_passes_a_sound_machine_and_tunes_it(golf, dataset):
     report = golf("doctor", "--tune", DATA_PATH=dataset)
     status = {finding["check"]: finding["status"] for finding in report["findings"]}

@@ -25,6 +25,7 @@ def report(monkeypatch, tmp_path):
     return run
 
 
+@pytest.mark.slow
 def test_pieces_add_up_to_one_report_that_compares_the_two_scores(report, dataset):
     assert report("window", DATA_PATH=dataset)[0] == 0
     status, text = report("window-eager", "comm", DATA_PATH=dataset)

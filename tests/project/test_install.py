@@ -62,6 +62,7 @@ def read_only(clone):
     run("chmod", "-R", "u+w", clone, cwd=clone)
 
 
+@pytest.mark.slow
 def test_run_sh_installs_what_is_missing_and_takes_a_fresh_clone_to_a_score_from_another_folder(clone, tmp_path):
     (clone / ".venv/bin").mkdir(parents=True)  # As an install that was cut at once leaves it.
     python = python_without(tmp_path / "env", "python_minifier")
@@ -72,6 +73,7 @@ def test_run_sh_installs_what_is_missing_and_takes_a_fresh_clone_to_a_score_from
     assert (clone / "data/datasets/python_docs").is_dir() and (clone / ".venv/bin/golf").exists()
 
 
+@pytest.mark.slow
 def test_run_sh_reaches_a_score_from_inside_a_read_only_clone_with_no_index(clone, read_only, tmp_path):
     python = python_without(tmp_path / "env", *UNNEEDED)
     before = files_of(clone)
@@ -84,6 +86,7 @@ def test_run_sh_reaches_a_score_from_inside_a_read_only_clone_with_no_index(clon
     assert files_of(clone) == before
 
 
+@pytest.mark.slow
 def test_run_sh_writes_nothing_into_a_clone_whose_job_can_run(clone, dataset, tmp_path):
     python = python_without(tmp_path / "env", *UNNEEDED, "tqdm")
     before = files_of(clone)
@@ -115,6 +118,7 @@ def test_a_bad_setting_is_named_and_installs_nothing(clone, tmp_path):
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])
+@pytest.mark.slow
 def test_the_installed_package_trains(clone, dataset, tmp_path, source):
     run(sys.executable, "-m", "venv", "--without-pip", "env", cwd=tmp_path)
     venv, target = Venv(tmp_path / "env"), f"git+{clone.as_uri()}"

@@ -98,6 +98,7 @@ LOOPED = FRONTIER | SMALL | {"LOOP_END": 0, "PARALLEL_START_LAYER": 1, "NUM_GPUS
     [("fa3", SMALL), ("fa3", LOOPED | {"TTT_ENABLED": 1}), ("fa2", LOOPED | {"EVAL_MODE": "plain"}), ("torch", LOOPED)],
     ids=["fa3-window", "fa3-frontier-lora", "fa2-frontier", "torch-frontier"],
 )
+@pytest.mark.slow
 def test_a_compiled_run_on_each_back_end_matches_the_eager_cpu_path(
     kernels, traced, dataset, tmp_path, monkeypatch, name, settings
 ):
@@ -134,6 +135,7 @@ def test_packed_rows_need_a_back_end_that_keeps_their_bounds(kernels, monkeypatc
     assert gpt.choose_backend(local_job(dataclasses.replace(cfg, mix_layout="ranks"))) == "fa3"
 
 
+@pytest.mark.slow
 def test_lora_needs_one_graph_for_all_lengths_and_numbers_of_documents(kernels, traced):
     cfg = tiny_config(**LOOPED, ATTENTION="fa3", COMPILE=1, TTT_BATCH_SIZE=4)
     job, model = local_job(cfg), gpt.GPT(cfg, 1, gpt.BACKENDS["fa3"]())

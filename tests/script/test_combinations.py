@@ -59,6 +59,7 @@ def valid_settings(rng):
 
 
 @pytest.mark.parametrize("seed", range(COMBINATIONS))
+@pytest.mark.slow
 def test_a_valid_combination_reaches_a_score(dataset, tmp_path, seed):
     settings = valid_settings(random.Random(seed))
     env = tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, **settings)

@@ -53,6 +53,7 @@ def group_of_eight(monkeypatch):
 
 
 @pytest.mark.parametrize("recipe", ["window", "frontier"])
+@pytest.mark.slow
 def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recipe, group_of_eight, monkeypatch):
     """Fake tensors have no values, so any read of one by the host would raise."""
     graphs, (world, calls) = [], group_of_eight("cpu")

@@ -45,6 +45,7 @@ def assert_ends_the_same(dataset, out, undisturbed, **settings):
 
 
 @pytest.mark.parametrize("seed", range(KILLS))
+@pytest.mark.slow
 def test_a_run_killed_at_a_random_moment_ends_with_the_same_bytes(dataset, undisturbed, tmp_path, seed):
     rng = random.Random(seed)
     moment = [
@@ -141,6 +142,7 @@ def test_a_second_writer_is_refused(dataset, tmp_path, capsys):
     assert "another process is running" in capsys.readouterr().err and ended(first)[0] == 0
 
 
+@pytest.mark.slow
 def test_a_killed_rank_ends_the_job_and_two_processes_resume_on_three(dataset, undisturbed, tmp_path):
     status, output = ended(start(dataset, tmp_path, "Trainer.update", 9, "SIGKILL", 1, processes=2))
     assert status == 1 and "SIGKILL" in output and "error: another rank died" in output
@@ -150,6 +152,7 @@ def test_a_killed_rank_ends_the_job_and_two_processes_resume_on_three(dataset, u
     torch.testing.assert_close(ours, theirs, atol=2e-3, rtol=0)
 
 
+@pytest.mark.slow
 def test_a_stopped_rank_ends_the_job_at_the_timeout(dataset, tmp_path):
     job = start(dataset, tmp_path, "Trainer.update", 4, "SIGSTOP", 1, processes=2, DIST_TIMEOUT_SECONDS=15)
     line = next(line for line in job.stdout if line.startswith("error:"))
@@ -167,6 +170,7 @@ def test_sigterm_to_torchrun_saves_on_every_rank(dataset, tmp_path):
     assert "paused: " in ended(job)[1] and len(list(tmp_path.glob("run/checkpoint_*.pt"))) == 1
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow(dataset, tmp_path, monkeypatch):
     steps, update, held = int(os.environ.get("GOLF_TEST_STEPS", 600)), gpt.Trainer.update, []
 

@@ -65,6 +65,7 @@ def print_interpreted_errors():
     print(json.dumps(kernel_errors(CPU) | {"traced model": traced, "adapted model": adapted}))
 
 
+@pytest.mark.slow
 def test_every_kernel_matches_its_plain_form_in_the_interpreter():
     pytest.importorskip("triton")  # It reads TRITON_INTERPRET on import, hence the process.
     env = process_env({"TRITON_INTERPRET": "1"})

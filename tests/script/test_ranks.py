@@ -21,6 +21,7 @@ def alone(dataset):
 
 
 @pytest.mark.parametrize("processes", [2, 3, 8])
+@pytest.mark.slow
 def test_any_number_of_processes_takes_the_same_steps_and_scores_each_target_once(dataset, alone, tmp_path, processes):
     command = [*launcher(processes), rank_worker.__file__, dataset, tmp_path]
     subprocess.run(command, env=process_env({}), check=True, timeout=600)
@@ -40,6 +41,7 @@ def test_layout_and_microbatches_change_nothing_but_a_dropped_share_would_show(d
     assert (dropped["weights"] - alone["ranks"]["weights"]).norm() > 100 * WEIGHT_TOLERANCE
 
 
+@pytest.mark.slow
 def test_two_agents_train_as_two_nodes_with_no_shared_folder(dataset, tmp_path):
     with socket.socket() as probe:
         probe.bind(("127.0.0.1", 0))

@@ -127,6 +127,7 @@ def start(dataset, out, *moment, processes=1, **settings):
     return subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True, text=True, timeout=300)
 
 
+@pytest.mark.slow
 def test_another_rank_saves_alone_when_the_first_dies(dataset, undisturbed, tmp_path):
     done = start(dataset, tmp_path, "Loop.step", 7, "SIGKILL", 0, processes=2)
     assert done.returncode == 1 and len(list(tmp_path.glob("run/checkpoint_0000000[78].pt"))) == 1
@@ -151,6 +152,7 @@ def test_under_nohup_a_hang_up_changes_nothing(launch, monkeypatch):
 
 
 @pytest.mark.parametrize("nohup", [False, True])
+@pytest.mark.slow
 def test_a_hang_up_of_torchrun_saves_or_under_nohup_changes_nothing(dataset, tmp_path, nohup):
     env = process_env(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, RECIPE="window", ITERATIONS=30, NPROC_PER_NODE=2))
     command = ["nohup"] * nohup + [sys.executable, "-m", "golf.launch"]

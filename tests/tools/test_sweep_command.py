@@ -158,6 +158,7 @@ def test_the_examples_are_settings_that_the_script_takes(example, tmp_path, capf
     assert "NUM_HEADS" in refusal(capfd, "sweep", "unpacked.toml", "NUM_HEADS=7")
 
 
+@pytest.mark.slow
 def test_from_the_packed_script_to_a_record_that_runs_in_its_own_folder(dataset, tmp_path, capfd, monkeypatch):
     monkeypatch.chdir(tmp_path)
     shutil.copytree(dataset, "data/tiny")

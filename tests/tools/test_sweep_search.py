@@ -244,7 +244,7 @@ def test_evaluation_knobs_are_searched_on_finished_runs(capfd, monkeypatch, tmp_
 
 def test_a_real_model_is_scored_again_from_the_settings_of_its_last_score(capfd, dataset):
     unusual = {"COMPUTE_DTYPE": "float32" if gpt.native_dtype() == "bfloat16" else "bfloat16"}
-    train(dataset, "trained", EVAL_STRIDE=16, **unusual)  # model.bin keeps these, and not the second score's.
+    train(dataset, "trained", EVAL_STRIDE=16, **unusual)  # model.bin keeps this stride, not the next one.
     trained = train(dataset, "trained", EVAL_STRIDE=64, EVAL_SEQ_LEN=128, RESUME=1, **unusual)
     report = golf_json(capfd, "sweep", write("search.from_runs = 'trained'\ngrid.EVAL_STRIDE = [16, 64]", ""))[1]
     scores = {each["knobs"]["EVAL_STRIDE"]: each["val_bpb"] for each in report["ranking"]}

@@ -30,13 +30,16 @@ Shapes: B rows of a batch, T positions, D model width, H query heads, G key/valu
 from __future__ import annotations
 
 import abc
+import ast
 import copy
 import difflib
 import fcntl
 import fnmatch
 import functools
+import gc
 import hashlib
 import importlib
+import inspect
 import io
 import itertools
 import json
@@ -51,6 +54,7 @@ import statistics
 import struct
 import sys
 import tempfile
+import textwrap
 import time
 import zlib
 from collections import deque
@@ -497,10 +501,7 @@ def feed_forward(x: Tensor, up: Linear, down: Linear, activation: str, slope: fl
 
 
 class Operations(NamedTuple):
-    """The functions above define the model. A run swaps one for a kernel if the two agree to 1% on random inputs.
-
-    So an edit retires its kernel by itself. For one that is subtler than that, set KERNELS.
-    """
+    """The functions above define the model. A run swaps each for a faster kernel, unless it has been edited."""
 
     qkv: Callable[..., Tensor] = project_qkv
     heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
@@ -3023,20 +3024,22 @@ Attend = Callable[..., Tensor]
 ATTENTION_TOLERANCE = 0.03  # Relative error, in outputs and gradients.
 
 
-def fa3_advice() -> str:
-    """A wheel loads only under its own major version of CUDA, and all have one version number."""
-    major, minor = map(int, (torch.version.cuda or "0.0").split(".")[:2])
-    built = [version for version in (126, 128, 129, 130) if 10 * major <= version <= 10 * major + min(minor, 9)]
-    linux = {"x86_64": "2_28_x86_64", "aarch64": "2_34_aarch64"}.get(platform.machine())
-    if not (built and linux):
-        return f"No wheel is known for CUDA {torch.version.cuda} here, so build it from source."
-    wheel = f"https://download.pytorch.org/whl/cu{built[-1]}/flash_attn_3-3.0.0-cp39-abi3-manylinux_{linux}.whl"
-    return f"Run: pip install --force-reinstall --no-deps {wheel}"
+def generation(device: torch.device) -> int:
+    """Of an NVIDIA GPU: 8 is Ampere or Ada, 9 Hopper. 0 for all else, such as AMD's, whose numbers mean other cards."""
+    return torch.cuda.get_device_capability(device)[0] if device.type == "cuda" and not torch.version.hip else 0
 
 
 def document_ids(bounds: Tensor, like: Tensor) -> Tensor:
     positions = torch.arange(like.size(0) * like.size(1), device=like.device, dtype=bounds.dtype)
     return torch.bucketize(positions, bounds, right=True).view(like.shape[:2])
+
+
+def attend_stock(q: Tensor, k: Tensor, v: Tensor, **options: Any) -> Tensor:
+    """torch's own attention. A GPU's lean kernel takes no groups, and the one that does keeps length x length."""
+    if q.device.type != "cpu":
+        k, v = (x.repeat_interleave(q.size(2) // x.size(2), 2) for x in (k, v))
+    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
+    return F.scaled_dot_product_attention(q, k, v, enable_gqa=k.size(1) < q.size(1), **options).transpose(1, 2)
 
 
 def attend_masked(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tensor | None) -> Tensor:
@@ -3046,8 +3049,7 @@ def attend_masked(q: Tensor, k: Tensor, v: Tensor, window: int, documents: Tenso
     mask = (distance >= 0) & (distance <= (window or k.size(1)))
     if documents is not None:
         mask = mask & (documents[:, None, -q.size(1) :, None] == documents[:, None, None, :])
-    q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-    return F.scaled_dot_product_attention(q, k, v, attn_mask=mask, enable_gqa=True).transpose(1, 2)
+    return attend_stock(q, k, v, attn_mask=mask)
 
 
 def attend_dense(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor | None, longest: int = 0) -> Tensor:
@@ -3059,8 +3061,7 @@ def attend_chunked(q: Tensor, k: Tensor, v: Tensor, window: int, bounds: Tensor 
     """Runs anywhere and costs length x window: each chunk of queries meets only the keys in its reach."""
     window = window or longest
     if bounds is None and not 0 < window < q.size(1) - 1:
-        q, k, v = (x.transpose(1, 2) for x in (q, k, v))
-        return F.scaled_dot_product_attention(q, k, v, is_causal=True, enable_gqa=True).transpose(1, 2)
+        return attend_stock(q, k, v, is_causal=True)
     size = 64 if 0 < window < 256 else 256
     documents = None if bounds is None else document_ids(bounds, q)
     # Split and join, since the gradient of each slice would be as long as the whole sequence.
@@ -3135,6 +3136,9 @@ def mismatch(candidate: Callable[..., Any], reference: Callable[..., Any], *argu
 
 def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
     """Why a back end cannot serve this model here, or "" if it can. An import proves little, so this calls it."""
+    built_for = (8, 9) if cfg.attention == "fa3" else (9,)  # Only some builds have Ampere's kernels.
+    if name == "fa3" and device.type == "cuda" and generation(device) not in built_for:
+        return "it needs a Hopper GPU"  # A launch that fails would end the process, with no exception.
     generator = torch.Generator().manual_seed(0)
     dtype = getattr(torch, cfg.compute_dtype)
     shapes = [(2, 160, heads, cfg._head_dim) for heads in (cfg.num_heads, cfg.num_kv_heads, cfg.num_kv_heads)]
@@ -3166,8 +3170,9 @@ def choose_backend(job: Job) -> str:
     need(not fault, f"ATTENTION={cfg.attention} does not work here ({faults and faults[-1]}). Choose another.")
     on_gpu = world.device.type == "cuda"
     job.log(f"attention:{name}" + "".join(f" (not {fault})" for fault in faults if on_gpu))
-    if on_gpu and name != "fa3" and torch.cuda.get_device_capability(world.device)[0] == 9:
-        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. {fa3_advice()}")
+    if name != "fa3" and set(world.gather_objects(generation(world.device))) == {9}:
+        advice = "./run.sh installs it, and `golf doctor` gives the command."
+        job.log.warn(f"{'!' * 20} A HOPPER GPU WITHOUT FLASHATTENTION 3 LOSES STEPS. {advice}")
     return name
 
 
@@ -3441,6 +3446,43 @@ def fused_mlp(x: Tensor, up: Linear, down: Linear, activation: str, slope: float
 
 
 KERNELS: dict[str, Callable[..., Any]] = {"qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp}
+# For each kernel, `plain_digest` of the code that it was written for. Once it has your edit too, put the new one here.
+WRITTEN_FOR = {"qkv": "36f27d07", "heads": "cf92e51f", "xsa": "49e66a17", "mlp": "37732377"}
+
+
+def code_outline(value: Any) -> Any:
+    """A function's code with all of this script's that it uses, less comments and what packing changes, as names."""
+    if getattr(value, "__module__", None) != __name__:
+        return getattr(value, "__name__", None) or repr(value)
+    if not inspect.isfunction(value):
+        return [code_outline(method) for method in (value.forward, getattr(value, "backward", None))]
+    definition: Any = ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
+    places = {name: place for place, name in enumerate(inspect.signature(value).parameters)}
+    own_names = {*value.__code__.co_varnames, *value.__code__.co_cellvars}
+    fresh = itertools.count(len(places))
+    words: list[Any] = [value.__defaults__]
+    for statement in definition.body[bool(value.__doc__) :]:
+        match statement:
+            case ast.Assign([ast.Name(short)], ast.Name(name)) if name in places and short not in places:
+                places[short] = places[name]  # So the packer shortens the name of an argument.
+                continue
+        for node in ast.walk(statement):
+            if not isinstance(node, ast.Name):
+                words.append([type(node).__name__, *(x for _, x in ast.iter_fields(node) if np.isscalar(x))])
+            elif node.id in own_names:
+                words.append(places[node.id] if node.id in places else places.setdefault(node.id, next(fresh)))
+            else:
+                words.append(code_outline(eval(node.id, value.__globals__)))
+    return words
+
+
+def plain_digest(name: str) -> str:
+    """Random inputs would miss an edit that acts only in some layers or late in a run, so this reads the code."""
+    bypassed = [Linear] if name in ("qkv", "mlp") else []  # These kernels never call `Linear.forward`.
+    try:
+        return digest([code_outline(part) for part in (getattr(PLAIN, name), *bypassed)])[:8]
+    except Exception:  # Such as a function that calls itself. The stock forms never raise.
+        return "unreadable"
 
 
 def sample_arguments(
@@ -3471,14 +3513,14 @@ def sample_arguments(
     return calls[name]()
 
 
-def probe_kernel(name: str, cfg: Config, device: torch.device) -> str:
+def probe_kernel(name: str, cfg: Config, device: torch.device, compiles: bool = False) -> str:
     """Why a kernel cannot stand in for its plain form here, or "" if it can."""
     if name != "qkv" and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         return "it needs a GPU"
-    # An odd shape reaches a kernel's edges. Late positions and large values show more edits of the plain form.
+    # An odd shape reaches a kernel's edges. Late positions and large values test its range.
     samples = (3, min(67, cfg.train_seq_len), 1), (1, max(*cfg._share_lengths, cfg.eval_seq_len), 8)
     try:
-        kernel = KERNELS[name]
+        kernel = compiled(KERNELS[name], compiles)
         plain = getattr(PLAIN, name)
         error = max(mismatch(kernel, plain, *sample_arguments(name, cfg, device, *sample)) for sample in samples)
     except Exception as failure:
@@ -3502,22 +3544,20 @@ def time_operation(function: Callable[..., Any], arguments: Sequence[Any], world
 
 
 def kernel_times(job: Job, name: str) -> list[float]:
-    """Milliseconds of [the plain form, the kernel] at a microbatch's shape, kept beside the compiled graphs."""
+    """Milliseconds of [the plain form, the kernel] at a microbatch's shape."""
     cfg = job.cfg
-    device = job.world.device
     tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
-    shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
-    sizes = cfg.model_dim, cfg.num_heads, cfg.num_kv_heads, cfg._mlp_dim, cfg.rope_dims, cfg.compute_dtype
-    machine = torch.cuda.get_device_name(device), str(torch.__version__)
-    key = digest([name, shape, sizes, cfg.mlp_activation, machine, Path(__file__).read_bytes()])
-    path = Path(compile_cache(), f"golf_kernel_{key[:16]}_{job.world.rank}.json")
-    with suppress(OSError, ValueError):
-        return json.loads(path.read_bytes())
-    arguments = sample_arguments(name, cfg, device, *shape)
-    times = [1000 * time_operation(form, arguments, job.world) for form in (getattr(PLAIN, name), KERNELS[name])]
-    with suppress(OSError):
-        write_atomically(path, json.dumps(times).encode())
-    return times
+    arguments = sample_arguments(name, cfg, job.world.device, max(1, tokens // cfg.train_seq_len), cfg.train_seq_len)
+    return [1000 * time_operation(form, arguments, job.world) for form in (getattr(PLAIN, name), KERNELS[name])]
+
+
+def is_current(job: Job, name: str) -> bool:
+    if (found := plain_digest(name)) != WRITTEN_FOR[name]:
+        job.log.warn(
+            f"the {name} kernel is retired, which costs speed: its plain form was edited. "
+            f'If the kernel has that edit too, put "{found}" in WRITTEN_FOR.'
+        )
+    return found == WRITTEN_FOR[name]
 
 
 def wins_trial(job: Job, name: str) -> bool:
@@ -3549,14 +3589,14 @@ def choose_kernels(job: Job) -> list[str]:
     """The kernels that were asked for, and under KERNELS=auto those that win their trial in a compiled GPU run."""
     cfg = job.cfg
     world = job.world
-    chosen = named_kernels(job.cfg)
+    chosen = [name for name in named_kernels(cfg) if is_current(job, name)]
     for name in chosen:
         fault = max(world.gather_objects(probe_kernel(name, cfg, world.device)))
         need(not fault, f"the {name} kernel does not work here: {fault}. Unset KERNELS and FUSED_MLP.")
     if cfg.kernels == "auto" and cfg.compile and world.device.type == "cuda":
         with job.log.timed("kernel_trials"):
             undecided = [name for name in KERNELS if name != "mlp" or cfg.fused_mlp is None]
-            chosen += [name for name in undecided if wins_trial(job, name)]
+            chosen += [name for name in undecided if is_current(job, name) and wins_trial(job, name)]
     job.log(f"kernels:{','.join(chosen) or 'none'}")
     return chosen
 
@@ -4236,12 +4276,21 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
     """Tokens whose activations fill 70% of a GPU, by an estimate that the rehearsal then puts to the test."""
     if device.type != "cuda":
         return 4096  # Larger ones fall out of a CPU's cache.
-    passes = len(layer_route(cfg, True))
     block = 16 * cfg.model_dim + 2 * cfg._mlp_dim
     block *= 1 if cfg.compile else 3
-    values = (2 * passes * cfg.model_dim + 2 * block if cfg.recompute else passes * block) + 3 * cfg.vocab_size
-    token_bytes = values * getattr(torch, cfg.compute_dtype).itemsize
+    blocks = [block + chunked_values(cfg, layer) for layer in layer_route(cfg, True)]
+    values = 2 * len(blocks) * cfg.model_dim + 2 * max(blocks) if cfg.recompute else sum(blocks)
+    token_bytes = (values + 3 * cfg.vocab_size) * getattr(torch, cfg.compute_dtype).itemsize
     return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
+
+
+def chunked_values(cfg: Config, layer: int) -> int:
+    """What `attend_chunked` keeps for each token: a row of its mask, and a share of its chunk's keys and values."""
+    if cfg.attention != "chunked" or not (layer_window(cfg, layer) or cfg.doc_mask):
+        return 0
+    longest = cfg.train_seq_len if cfg.train_row_len else max(cfg._share_lengths) // 2
+    reach = (layer_window(cfg, layer) or longest) + 256
+    return reach + 2 * cfg.model_dim * reach // 256
 
 
 def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
@@ -4552,10 +4601,6 @@ def library(name: str) -> Any:
 @functools.cache
 def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
     return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
-
-
-def compile_cache() -> str:
-    return library("torch._inductor.runtime.cache_dir_utils").cache_dir()
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -5045,7 +5090,8 @@ def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
 
 def native_dtype() -> str:
     if torch.cuda.is_available():
-        return "bfloat16" if torch.cuda.is_bf16_supported(including_emulation=False) else "float32"
+        oldest = min(torch.cuda.get_device_capability(index) for index in range(torch.cuda.device_count()))
+        return "bfloat16" if oldest >= (8, 0) else "float32"
     return "bfloat16" if torch.cpu._is_avx512_bf16_supported() else "float32"
 
 
@@ -5298,6 +5344,7 @@ def usage() -> str:
 # random tokens, at the run's own settings.
 
 LEAK_TOLERANCE = 1e-3  # Nats. With equal shapes a sound model repeats its losses to the bit.
+GRADIENT_TOLERANCE = 0.02  # Relative error of a tensor's gradient, beyond that of rounding.
 PROBE_STEPS = 4  # A weight behind two that start at zero gets its first gradient in the third step.
 
 
@@ -5385,6 +5432,114 @@ def probe_gradients(job: Job, model: GPT) -> list[str]:
     return list(dead)
 
 
+def nudged(weights: Weights, strength: float, seed: int, relative: bool = False) -> Weights:
+    """With noise that is in proportion to each value, or else large enough to give every weight an effect."""
+    result = {}
+    for index, (name, weight) in enumerate(weights.items()):
+        generator = torch.Generator(weight.device).manual_seed(2**16 * seed + index)
+        noise = strength * torch.randn(weight.shape, generator=generator, device=weight.device)
+        size = weight if relative else weight.size(-1) ** -0.5 if weight.ndim > 1 else 1
+        result[name] = weight + size * noise
+    return result
+
+
+def random_batches(trainer: Trainer, plan: Plan, document_length: int = 1000) -> list[Batch]:
+    cfg = trainer.job.cfg
+    count = cfg.train_batch_tokens
+    tokens = random_tokens(cfg, trainer.model.bos_id, count + 1, count // document_length)
+    return trainer.batches(tokens[None], plan)
+
+
+def loss_and_gradients(trainer: Trainer, weights: Weights, batch: Batch, plan: Plan) -> Weights:
+    model = trainer.model
+    set_weights(weights_of(model), weights)
+    found = {"the loss": trainer.backward([batch], plan), **dict(zip(weights, gradients(model.parameters())))}
+    model.zero_grad()
+    return found
+
+
+def wrong_results(tuned: Trainer, plain: Trainer, weights: Weights, batch: Batch, plan: Plan) -> list[str]:
+    """Those that differ by more than rounding or dropout explains. The plain model, run twice, shows what they do."""
+    got = loss_and_gradients(tuned, weights, batch, plan)
+    wanted = loss_and_gradients(plain, weights, batch, plan)
+    again = loss_and_gradients(plain, nudged(weights, 2**-12, 0, relative=True), batch, plan)
+    wrong = []
+    for name, value in wanted.items():
+        tolerance = GRADIENT_TOLERANCE / 10 if name == "the loss" else GRADIENT_TOLERANCE
+        margin = 2 + 6 / max(1, value.numel()) ** 0.5  # One sample says little of a small tensor's noise.
+        allowed = tolerance * value.norm() + margin * (again[name] - value).norm()
+        is_lost = value.any() and not got[name].any()
+        if value.isfinite().all() and (is_lost or not (got[name] - value).norm() <= allowed):
+            wrong.append(name)
+    return wrong
+
+
+def wrong_gradients(job: Job, initial: Weights, bos_id: int) -> list[str]:
+    """What this job's form of the model gets wrong on any rank, in any graph, on a whole microbatch."""
+    cfg = job.cfg
+    # Uncompiled, such a microbatch fits a GPU only if its blocks are run again.
+    eager = with_knobs(job, compile=False, recompute=cfg.recompute or job.world.device.type == "cuda")
+    tuned, plain = (Trainer(form, build_model(form, bos_id)) for form in (job, with_kernels(eager, [])))
+    wrong: list[str] = []
+    for plan in probed_plans(cfg):
+        for batch in {batch.inputs.shape: batch for batch in random_batches(tuned, plan)}.values():
+            suspects = ["the loss", *initial]
+            for seed in range(1, 5):  # Chance does not strike one tensor every time.
+                if suspects:
+                    # Near the first values: far from them a deep model is chaotic, and rounding would hide any fault.
+                    weights = nudged(initial, 0.1, seed)
+                    suspects = [name for name in wrong_results(tuned, plain, weights, batch, plan) if name in suspects]
+            wrong += suspects
+    return list(dict.fromkeys(itertools.chain(*job.world.gather_objects(wrong))))
+
+
+def slower_forms(job: Job, wrong_in: Callable[[Job], list[str]]) -> Iterator[tuple[str, Job]]:
+    """The forms to fall back on, fastest first, each with the part that it does without."""
+    cfg = job.cfg
+    kernels = named_kernels(cfg)
+    eager = fit_microbatch(with_knobs(job, compile=False), cfg.micro_batch_tokens)
+
+    def fails_alone(name: str) -> bool:
+        faults = job.world.gather_objects(probe_kernel(name, cfg, job.world.device, cfg.compile))
+        return any(faults) or bool(wrong_in(with_kernels(eager, [name])))
+
+    faulty = [name for name in kernels if fails_alone(name)]
+    sound = [name for name in kernels if name not in faulty]
+    if faulty:
+        yield f"the {' and the '.join(faulty)} kernel", with_kernels(job, sound)
+    if sound:
+        yield "the kernels", with_kernels(job, [])
+    yield "torch.compile", with_kernels(eager, sound)
+    yield "torch.compile and the kernels", with_kernels(eager, [])
+
+
+def is_tuned(cfg: Config) -> bool:
+    return cfg.compile or bool(named_kernels(cfg))
+
+
+def check_tuned_form(run: Run) -> bool:
+    """Whether the model, compiled and with its kernels, is the plain one. If not, the run takes a form that is."""
+    initial = {name: weight.to(run.job.world.device) for name, weight in run.initial.items()}
+
+    def wrong_in(job: Job) -> list[str]:
+        return wrong_gradients(job, initial, run.scorer.bos_id) if is_tuned(job.cfg) else []
+
+    if not (wrong := wrong_in(run.job)):
+        return True
+    torch.compiler.reset()  # The other forms need room for their graphs.
+    part, job = next((part, job) for part, job in slower_forms(run.job, wrong_in) if not wrong_in(job))
+    others = f" and {len(wrong) - 3} more" if len(wrong) > 3 else ""
+    job.log.caution(
+        f"the tuned model differs from the plain one in the loss or the gradients ({', '.join(wrong[:3])}{others}). "
+        f"They agree without {part}, so this run goes on that way, more slowly."
+    )
+    job.log(f"kernels:{job.cfg.kernels}")
+    job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
+    run.job = job
+    run.scorer.ops = chosen_operations(job.cfg)
+    return False
+
+
 def time_calibration(job: Job, model: GPT) -> tuple[Curvature, float]:
     """The curvature of one microbatch, and its seconds on the slowest rank."""
     cfg = job.cfg
@@ -5451,28 +5606,34 @@ class Rehearsal(NamedTuple):
 
 
 def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
-    job = run.job
-    cfg = run.job.cfg
+    log = run.job.log
     scorer = run.scorer
     probes = {"causality": True, "determinism": True}
     microbatch_seconds = grid_seconds = 0.0
     check_buffers(scorer)
-    randomise(scorer, seed=0)
-    if trains:
-        dead = max(job.world.gather_objects(probe_gradients(job, run.fresh_model())))
-        probes["gradients"] = not dead
-        if dead:
-            job.log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
-    if exports:
-        curvature, microbatch_seconds = time_calibration(job, scorer) if cfg._calibrates else ({}, 0.0)
-        probe_export(job, scorer, curvature)
-        probes["export"] = True
-    if trains and cfg._late_qat and cfg.max_wallclock_seconds:
-        start = job.world.now()
-        run.find_grid(weights_of(scorer))
-        grid_seconds = job.world.largest(job.world.now() - start)
-    rehearse_evaluation(job, scorer, run.data.val)
-    job.log("probes: " + " ".join(f"{name}:{'ok' if ok else 'dead'}" for name, ok in probes.items()))
+    if trains and is_tuned(run.job.cfg):
+        with log.timed("gradient_check"):  # This compiles the training graphs.
+            probes["tuned_form"] = check_tuned_form(run)
+    job = run.job
+    cfg = run.job.cfg
+    with log.timed("rehearsal"):
+        randomise(scorer, seed=0)
+        if trains:
+            dead = max(job.world.gather_objects(probe_gradients(job, run.fresh_model())))
+            probes["gradients"] = not dead
+            if dead:
+                log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
+        if exports:
+            curvature, microbatch_seconds = time_calibration(job, scorer) if cfg._calibrates else ({}, 0.0)
+            probe_export(job, scorer, curvature)
+            probes["export"] = True
+        if trains and cfg._late_qat and cfg.max_wallclock_seconds:
+            start = job.world.now()
+            run.find_grid(weights_of(scorer))
+            grid_seconds = job.world.largest(job.world.now() - start)
+        rehearse_evaluation(job, scorer, run.data.val)
+        words = {name: "ok" if ok else "dead" if name == "gradients" else "failed" for name, ok in probes.items()}
+        log("probes: " + " ".join(f"{name}:{word}" for name, word in words.items()))
     return Rehearsal(probes, microbatch_seconds, grid_seconds)
 
 
@@ -5488,6 +5649,12 @@ def schedule_phases(cfg: Config, samples: int = 1000) -> dict[Plan, float]:
         first = firsts.setdefault(graph, plan)
         shares[first] = shares.get(first, 0) + 1 / samples
     return shares
+
+
+def probed_plans(cfg: Config) -> list[Plan]:
+    """A plan for each graph, and the run's last, which has every late switch on."""
+    last = plan_step(cfg, max(0, cfg.iterations - 1), 0.999 * cfg._loop_seconds if cfg.max_wallclock_seconds else 0)
+    return [*schedule_phases(cfg), last]
 
 
 def plan_graphs(job: Job) -> None:
@@ -5516,9 +5683,7 @@ def warm_up(trainer: Trainer) -> float | None:
     rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
     fastest = dict.fromkeys(phases, math.inf)
     for done, (plan, turn) in enumerate(rounds):
-        document_length = (500, 1000, 2000)[turn % 3]  # So that the graph meets bounds of several lengths.
-        tokens = random_tokens(cfg, model.bos_id, cfg.train_batch_tokens + 1, cfg.train_batch_tokens // document_length)
-        batches = trainer.batches(tokens[None], plan)
+        batches = random_batches(trainer, plan, (500, 1000, 2000)[turn % 3])  # Bounds come in several lengths.
         start = world.now()
         trainer.backward(batches, plan)
         trainer.update(plan._replace(swa=cfg.swa_enabled and cfg.swa_every > 0))
@@ -5659,18 +5824,21 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
 
 def keep_compile_cache(cfg: Config) -> None:
     """Beside the logs, not in /tmp: on a rented machine that is the disk that lasts."""
-    # Importing the compiler sets the variable to torch's default, so that value counts as unset.
-    if cfg.compile and compile_cache() == library("torch._inductor.runtime.cache_dir_utils").default_cache_dir():
+    if not cfg.compile:
+        return
+    folders = library("torch._inductor.runtime.cache_dir_utils")
+    if folders.cache_dir() == folders.default_cache_dir():  # Importing the compiler sets the variable to that.
         os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(Path(cfg.out_dir, ".compile_cache").absolute())
+    # On a shared disk, one machine's Triton can replace a file while another's reads it.
+    os.environ.setdefault("TRITON_CACHE_DIR", str(Path(folders.cache_dir(), "triton", platform.node())))
 
 
 def configure_compiler() -> None:
     """The compiler read its variables when it was imported, so these go to its settings."""
     from torch._inductor import config
 
-    # From torch 2.10 to 2.12 this fusion is reported to slow such models on an H100.
-    affected = hasattr(config.triton, "mix_order_reduction") and torch.__version__ < "2.13"
-    if affected and "TORCHINDUCTOR_MIX_ORDER_REDUCTION" not in os.environ:
+    # This fusion, new in torch 2.10, can return memory that it never wrote as a gradient.
+    if hasattr(config.triton, "mix_order_reduction") and "TORCHINDUCTOR_MIX_ORDER_REDUCTION" not in os.environ:
         config.triton.mix_order_reduction = False
 
 
@@ -5680,22 +5848,44 @@ def configure_allocator() -> None:
         os.environ.setdefault("PYTORCH_CUDA_ALLOC_CONF", "expandable_segments:True")
 
 
-def fit_machine(job: Job) -> Job:
-    """Settle the knobs that depend on the device."""
+def with_knobs(job: Job, **values: Any) -> Job:
+    return replace(job, cfg=replace(job.cfg, **values))
+
+
+def with_kernels(job: Job, names: Sequence[str]) -> Job:
+    return with_knobs(job, kernels=",".join(names) or "none", fused_mlp="mlp" in names)
+
+
+def fit_microbatch(job: Job, most: int = 2**62) -> Job:
+    """What fits the smallest card. If that is less than a row, blocks are run again in the backward pass."""
     cfg = job.cfg
-    cfg = replace(cfg, micro_batch_tokens=cfg.micro_batch_tokens or fitting_microbatch(cfg, job.world.device))
-    job = replace(job, cfg=cfg)
-    if cfg.compile:
+    tokens = min(job.world.gather_objects(fitting_microbatch(cfg, job.world.device)))
+    if tokens < max(cfg._share_lengths) and job.world.device.type == "cuda" and not (cfg.recompute or cfg.start_from):
+        job.log.warn("one row's activations would not fit a GPU, so this run takes RECOMPUTE=1.")
+        return fit_microbatch(with_knobs(job, recompute=True), most)
+    return with_knobs(job, micro_batch_tokens=max(1, min(most, tokens)))
+
+
+def fit_machine(job: Job) -> Job:
+    """Settle the knobs that depend on the device, alike on every rank, though their cards may differ."""
+    if "float32" in job.world.gather_objects(job.cfg.compute_dtype):
+        job = with_knobs(job, compute_dtype="float32")
+    job = with_knobs(job, attention=choose_backend(job))
+    asked = min(job.world.gather_objects(job.cfg.micro_batch_tokens))
+    job = with_knobs(job, micro_batch_tokens=asked) if asked else fit_microbatch(job)
+    if job.cfg.compile:
         configure_compiler()
         plan_graphs(job)
-    job = replace(job, cfg=replace(cfg, attention=choose_backend(job)))
-    kernels = choose_kernels(job)
-    return replace(job, cfg=replace(job.cfg, kernels=",".join(kernels) or "none", fused_mlp="mlp" in kernels))
+    return with_kernels(job, choose_kernels(job))
+
+
+def chosen_operations(cfg: Config) -> Operations:
+    return PLAIN._replace(**{name: KERNELS[name] for name in named_kernels(cfg)})
 
 
 def build_model(job: Job, bos_id: int) -> GPT:
     """On the device, with the back end and the kernels that `fit_machine` settled."""
-    ops = Operations(**{name: KERNELS[name] for name in named_kernels(job.cfg)})
+    ops = chosen_operations(job.cfg)
     with torch.random.fork_rng(devices=[]):
         torch.default_generator.manual_seed(0)  # Stock modules draw their own weights, and ranks must agree.
         return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
@@ -5994,6 +6184,16 @@ def saving_on_error(run: Run, loop: Loop) -> Iterator[None]:
         raise
 
 
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """A full collection of what importing and compiling made would stall every rank for most of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
 def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
     """The averaged weights, saved as weights.pt; None if the run was paused."""
     checkpoints = Checkpoints(run.job, run.folder.path)
@@ -6006,7 +6206,7 @@ def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
         run.follow_route(loop.plan.looped)
         return run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
 
-    with saving_on_error(run, loop):
+    with frozen_heap(), saving_on_error(run, loop):
         grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
         reason = loop.run(validate, grid_search)
         checkpoints.finish()
@@ -6170,11 +6370,12 @@ def score_modes(run: Run, weights: Weights) -> list[Score]:
     graphs = graphs_compiled()
     scores = []
     for mode in reported_modes(job.cfg):
-        scores.append(run.evaluate(weights, mode))
+        with frozen_heap():
+            scores.append(run.evaluate(weights, mode))
         if (unmixed := scores[-1].unmixed) and model_mode(job.cfg) != "plain":  # Else that line stands already.
             log_score(job.log, f"{job.cfg.export}_{EVALUATORS[model_mode(job.cfg)].label}", unmixed)
         log_score(job.log, f"{job.cfg.export}_{EVALUATORS[mode].label}", scores[-1])
-    if graphs_compiled() > graphs:
+    if job.world.largest(graphs_compiled() - graphs):
         job.log.warn("the evaluation's time includes a recompile.")
     if job.world.device.type == "cuda":
         job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
@@ -6280,8 +6481,7 @@ def complete(run: Run, saved: Json | None, earlier: Json) -> Json | None:
     need(weights or not earlier, f"{run.folder.path} has no model left to score again. Choose another RUN_ID to train.")
     if not (weights or run.folder.notes["resumes"]):
         run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
-    with run.job.log.timed("rehearsal"):
-        rehearsal = rehearse(run, trains=not weights, exports=not restored)
+    rehearsal = rehearse(run, trains=not weights, exports=not restored)
 
     weights = weights or train(run, rehearsal)
     if not weights:

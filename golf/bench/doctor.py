@@ -24,7 +24,7 @@ from golf.bench.tuning import bench_in_subprocess, tune
 from golf.bench.workload import Workload
 from golf.console import FAULT, OK, WARNING, Finding, add_json_flag, format_table, has_fault, print_json
 from golf.errors import user_errors
-from golf.launch.environment import gpu_capabilities
+from golf.launch.environment import fa3_wheel, gpu_capabilities
 
 COLUMNS = ("check", "status", "detail")
 
@@ -48,13 +48,19 @@ def check_versions(job: gpt.Job) -> Iterator[Finding]:
         yield Finding("gpu", FAULT if listed else WARNING, "torch cannot use the driver's GPUs" if listed else "none")
 
 
+def fa3_advice() -> str:
+    if wheel := fa3_wheel(torch.version.cuda):
+        return f"Run: pip install --force-reinstall --no-deps {wheel}"
+    return f"No wheel is known for CUDA {torch.version.cuda} here, so build it from source."
+
+
 def check_attention(job: gpt.Job) -> Iterator[Finding]:
     cfg, device = dataclasses.replace(job.cfg, doc_mask=True), job.world.device
-    hopper = device.type == "cuda" and torch.cuda.get_device_capability(device)[0] == 9
+    hopper = gpt.generation(device) == 9
     for name in gpt.BACKENDS:
         fault = gpt.probe_backend(name, cfg, device)
         if fault and hopper and name == "fa3":
-            yield Finding("attention fa3", FAULT, f"{fault}. {gpt.fa3_advice()}")
+            yield Finding("attention fa3", FAULT, f"{fault}. {fa3_advice()}")
         else:
             yield Finding(f"attention {name}", "absent" if fault else OK, fault or "matches the reference")
 

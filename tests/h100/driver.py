@@ -41,7 +41,7 @@ CLOCK_SAMPLES = 1000
 
 
 def replace_probes(gpt):
-    """Every replacement of a function of the script. These need real values, so here each kernel passes and wins."""
+    """Every replacement of a function of the script. These need real values, so each kernel that is current wins."""
     gpt.probe_backend = gpt.probe_kernel = machine.returning("")
     gpt.mismatch = machine.returning(0.0)
     gpt.wins_trial = machine.returning(True)
@@ -104,7 +104,10 @@ class Run:
         )
         gpt.need(cfg.vocab_size or cfg.recipe in VOCABULARIES, f"RECIPE={cfg.recipe} needs VOCAB_SIZE here.")
         cfg = replace(cfg, vocab_size=cfg.vocab_size or VOCABULARIES[cfg.recipe])
-        return gpt.fit_machine(gpt.Job(cfg, world, gpt.Log(silent=True)))
+        log = gpt.Log(silent=True)
+        if rank == 0:
+            log.warn = lambda text: print(f"WARNING: {text}", file=sys.stderr) if "kernel" in text else None
+        return gpt.fit_machine(gpt.Job(cfg, world, log))
 
     def build_model(self, training):
         """Older scripts, which `--script` compares with, build one model to train and another to score."""

@@ -4,9 +4,7 @@ import knob_docs
 import pytest
 from support import ROOT
 
-import train_gpt as gpt
 from golf import cli
-from golf.launch import environment
 
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md")), ROOT / "data/README.md", ROOT / "records/README.md"]
 
@@ -25,14 +23,6 @@ def test_every_command_is_in_the_manual_and_every_page_in_the_readme():
     manual = "".join(page.read_text() for page in PAGES)
     assert [name for name in cli.COMMANDS if f"golf {name}" not in manual] == []
     assert [page.name for page in ROOT.glob("docs/*.md") if f"docs/{page.name}" not in PAGES[0].read_text()] == []
-
-
-@pytest.mark.parametrize("machine", ["x86_64", "aarch64", "ppc64le"])
-@pytest.mark.parametrize("cuda", [None, "11.8", "12.4", "12.6", "12.8", "12.10", "13.0", "13.2", "14.0"])
-def test_the_script_and_the_installer_name_the_same_wheel(cuda, machine, monkeypatch):
-    monkeypatch.setattr(gpt.torch.version, "cuda", cuda)
-    monkeypatch.setattr(gpt.platform, "machine", lambda: machine)
-    assert gpt.fa3_advice().endswith(environment.fa3_wheel(cuda, machine) or "build it from source.")
 
 
 def test_the_requirements_are_the_projects():

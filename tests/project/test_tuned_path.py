@@ -1,23 +1,46 @@
-"""The path that a GPU run takes, on the CPU: Inductor, bfloat16, the packed script and the trellis export."""
+"""The main job's path on a GPU, on the CPU: packed `contender`, Inductor, and the kernels in Triton's interpreter."""
 
 import os
+import shutil
+from pathlib import Path
 
 import pytest
-from support import FRONTIER, SCRIPT, read_result, run_script, tiny_env, train
+from support import CONTENDER, SCRIPT, read_result, run_script, tiny_env, train, write_shard
 
+import train_gpt as gpt
 from golf import cli
 
-SMALL = {"NUM_LAYERS": 2, "NUM_LOOPS": 1, "LOOP_END": 0, "PARALLEL_START_LAYER": 1, "ENABLE_LOOPING_AT": 0}
+SMALL = CONTENDER | {
+    "NUM_LAYERS": 2, "NUM_LOOPS": 1, "LOOP_END": 0, "PARALLEL_START_LAYER": 1, "DENSE_SOURCES": 0,
+    "ENABLE_LOOPING_AT": 0, "MICRO_BATCH_TOKENS": 512, "TTT_CHUNK_SIZE": 32, "MIXER_LEARN_AT": "100,400",
+}  # fmt: skip
+
+
+@pytest.fixture
+def shards(dataset, tmp_path):
+    """The start of the challenge's own, where the reference data has them."""
+    reference = Path(os.environ.get("GOLF_REFERENCE_DATA") or os.devnull)
+    if not reference.is_dir():
+        return dataset
+    folder = shutil.copytree(reference / "shards/sp1024", tmp_path / "shards", copy_function=shutil.copyfile)
+    folder.chmod(0o755)
+    shutil.copyfile(reference / "tokenizers/fineweb_1024_bpe.model", folder / "tokenizer.model")
+    val = folder / "fineweb_val_000000.bin"
+    write_shard(val, gpt.read_shard(val)[:2500])
+    return folder
 
 
 @pytest.mark.skipif(not os.environ.get("GOLF_TEST_INDUCTOR"), reason="takes minutes; set GOLF_TEST_INDUCTOR=1")
-def test_a_tuned_run_scores_as_the_eager_one_with_no_recompile(dataset, tmp_path):
-    settings = FRONTIER | SMALL | {"TTT_ENABLED": 1, "COMPUTE_DTYPE": "bfloat16", "MICRO_BATCH_TOKENS": 512}
+def test_a_tuned_run_scores_as_the_eager_one_with_no_recompile(shards, tmp_path):
+    """In float32, since the interpreter's bfloat16 is wrong."""
     assert cli.main(["pack", str(SCRIPT), "--out", str(tmp_path / "packed.py")]) == 0
-    done = run_script(
-        tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, COMPILE=1, **settings), script=tmp_path / "packed.py"
-    )
+    env = tiny_env(DATA_PATH=shards, OUT_DIR=tmp_path, COMPILE=1, KERNELS="all", TRITON_INTERPRET=1, **SMALL)
+    done = run_script(env, script=tmp_path / "packed.py")
     assert done.returncode == 0, done.stderr
-    tuned, eager = read_result(tmp_path / "run"), train(dataset, tmp_path / "eager", **settings)
-    assert tuned["recompiles"] == 0 and all(tuned["probes"].values())
-    assert tuned["val_bpb"] == pytest.approx(eager["val_bpb"], abs=0.01)
+    tuned, eager = read_result(tmp_path / "run"), train(shards, tmp_path / "eager", **SMALL)
+    print(done.stdout)
+    assert tuned["config"]["kernels"] == ",".join(gpt.KERNELS) and tuned["config"]["compile"]
+    assert tuned["recompiles"] == 0 and all(tuned["probes"].values()) and "tuned_form" in tuned["probes"]
+    assert tuned["val_bpb"] < tuned["unmixed_bpb"]
+    for key in ("val_bpb", "unmixed_bpb", "artifact_plain_bpb"):
+        assert tuned[key] == pytest.approx(eager[key], abs=0.002)

@@ -71,14 +71,12 @@ def test_the_fastest_back_end_that_is_right_is_chosen(kernels, monkeypatch):
     assert gpt.choose_backend(local_job(dataclasses.replace(cfg, compute_dtype="float32"))) == "chunked"
 
 
-@pytest.mark.parametrize(("cuda", "folder"), [("12.8", "cu128"), ("13.0", "cu130")])
-def test_hopper_without_flash_attention_3_gets_the_install_command(monkeypatch, capsys, cuda, folder):
-    monkeypatch.setattr(torch.version, "cuda", cuda)
+def test_a_hopper_without_flash_attention_3_is_told_how_to_get_it(monkeypatch, capsys):
     monkeypatch.setattr(gpt, "probe_backend", lambda name, *_: "missing" if name == "fa3" else "")
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (9, 0))
     job = gpt.Job(tiny_config(ATTENTION="auto"), gpt.World(torch.device("cuda")), gpt.Log())
     assert gpt.choose_backend(job) == "fa2"
-    assert f"--no-deps https://download.pytorch.org/whl/{folder}/flash_attn_3" in capsys.readouterr().out
+    assert "LOSES STEPS. ./run.sh installs it" in capsys.readouterr().out
 
 
 SMALL = {

@@ -1,19 +1,14 @@
 """Edits that a competitor makes, each to a copy of the script. They work, or the run says why not before its clock."""
 
-import importlib.util
-import itertools
 import json
 import re
-import sys
 
 import pytest
 import torch
+from forks import QUICK, Fork, after, before
 from support import FRONTIER, ROOT, SCRIPT, read_result, tiny_env, train
 
 import train_gpt as gpt
-
-QUICK = {"EVAL_MODE": "plain", "WARMUP_STEPS": 0, "GPTQ_CALIBRATION_BATCHES": 1}
-NUMBERS = itertools.count()
 
 # Places in the script, as (text there, what to put with {} for that text).
 BLOCK_INIT = "        self.mlp = MLP(cfg)\n"
@@ -22,38 +17,6 @@ GPT_INIT = "        self.embed = Input(cfg)\n"
 HEAD = "self.head(norm(hidden))"
 VALUES = "        y = self.attend(q, k, v,"
 KNOBS = "    # Optimiser\n"
-
-
-def after(place, *lines):
-    return place, place + "".join(f"{re.match(' *', place)[0]}{line}\n" for line in lines)
-
-
-def before(place, *lines):
-    return place, "".join(f"{re.match(' *', place)[0]}{line}\n" for line in lines) + place
-
-
-class Fork:
-    def __init__(self, folder, data, edits):
-        source = SCRIPT.read_text()
-        for old, new in edits:
-            assert source.count(old) == 1, old
-            source = source.replace(old, new)
-        name = f"fork{next(NUMBERS)}"
-        self.data, self.out, self.path = data, folder / f"{name}_logs", folder / f"{name}.py"
-        self.path.write_text(source)
-        spec = importlib.util.spec_from_file_location(name, self.path)
-        self.gpt = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.gpt)
-
-    def status(self, **settings):
-        return self.gpt.main(tiny_env(**{"DATA_PATH": self.data, "OUT_DIR": self.out} | QUICK | settings))
-
-    def train(self, **settings):
-        assert self.status(**settings) == 0
-        return read_result(self.out / settings.get("RUN_ID", "run"))
-
-    def weights(self, name="model.bin", run="run"):
-        return self.gpt.read_model(self.out / run / name)["weights"]
 
 
 @pytest.fixture

@@ -140,15 +140,13 @@ def test_variables_force_kernels(variables, forced):
 
 
 @pytest.fixture
-def trial(monkeypatch, tmp_path):
+def trial(monkeypatch):
     """Choose as a GPU would, among kernels that are the plain forms under other names, with scripted times."""
-    monkeypatch.setenv("TORCHINDUCTOR_CACHE_DIR", str(tmp_path))
     monkeypatch.setattr(
         gpt, "KERNELS", {name: lambda *a, f=plain: f(*a) for name, plain in gpt.PLAIN._asdict().items()}
     )
     sample, timed = gpt.sample_arguments, []
     monkeypatch.setattr(gpt, "sample_arguments", lambda name, cfg, _, *shape: sample(name, cfg, CPU, *shape))
-    monkeypatch.setattr(torch.cuda, "get_device_name", lambda _: "a GPU")
 
     def seconds(function, *_):
         timed.append(function)
@@ -163,12 +161,10 @@ def trial(monkeypatch, tmp_path):
     return choose
 
 
-def test_the_faster_form_wins_and_is_timed_once_for_each_shape(trial, capsys):
+def test_the_faster_form_wins(trial, capsys):
     winners = [name for name in gpt.KERNELS if name != "xsa"]
     assert trial() == (winners, 2 * len(gpt.KERNELS))
     assert "kernel:xsa plain:2.000ms kernel:3.000ms winner:plain" in capsys.readouterr().out
-    assert trial() == (winners, 0)
-    assert trial(MLP_MULT=2) == (winners, 2 * len(gpt.KERNELS))
     assert trial(FUSED_MLP=0)[0] == [name for name in winners if name != "mlp"]
     assert trial(KERNELS="none") == trial(COMPILE=0) == ([], 0)
 
@@ -184,10 +180,9 @@ def test_the_faster_form_wins_and_is_timed_once_for_each_shape(trial, capsys):
     ],
     ids=["another", "a near slope", "large values", "late positions", "under qat"],
 )
-def test_an_edited_plain_form_retires_its_kernel_even_after_that_has_won(trial, monkeypatch, capsys, activation):
+def test_a_kernel_that_is_not_its_plain_form_is_passed_over(trial, capsys, activation):
     assert "mlp" in trial()[0]
-    edited = gpt.PLAIN._replace(mlp=lambda x, up, down, _, slope, scale: down(activation(up(x), up).square(), scale))
-    monkeypatch.setattr(gpt, "PLAIN", edited)
+    gpt.KERNELS["mlp"] = lambda x, up, down, _, slope, scale: down(activation(up(x), up).square(), scale)
     assert "mlp" not in trial()[0]
     assert re.search(r"WARNING: passing over the mlp kernel.*% off the plain form", capsys.readouterr().out)
     with pytest.raises(gpt.UserError, match=r"mlp kernel does not work here.*FUSED_MLP"):

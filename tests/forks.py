@@ -1,0 +1,55 @@
+"""Edited copies of the script, run in this process."""
+
+import importlib.util
+import itertools
+import re
+import sys
+
+from support import SCRIPT, read_result, tiny_env
+
+QUICK = {"EVAL_MODE": "plain", "WARMUP_STEPS": 0, "GPTQ_CALIBRATION_BATCHES": 1}
+NUMBERS = itertools.count()
+
+
+def indented(place, lines):
+    return "".join(f"{re.match(' *', place)[0]}{line}\n" for line in lines)
+
+
+def after(place, *lines):
+    """An edit, which is the text that is there and what to put for it."""
+    return place, place + indented(place, lines)
+
+
+def before(place, *lines):
+    return place, indented(place, lines) + place
+
+
+def edited_source(edits):
+    source = SCRIPT.read_text()
+    for old, new in edits:
+        assert source.count(old) == 1, old
+        source = source.replace(old, new)
+    return source
+
+
+class Fork:
+    def __init__(self, folder, data, edits):
+        name = f"fork{next(NUMBERS)}"
+        self.data, self.out, self.path = data, folder / f"{name}_logs", folder / f"{name}.py"
+        self.path.write_text(edited_source(edits))
+        spec = importlib.util.spec_from_file_location(name, self.path)
+        self.gpt = sys.modules[name] = importlib.util.module_from_spec(spec)
+        spec.loader.exec_module(self.gpt)
+
+    def env(self, **settings):
+        return tiny_env(**{"DATA_PATH": self.data, "OUT_DIR": self.out} | QUICK | settings)
+
+    def status(self, **settings):
+        return self.gpt.main(self.env(**settings))
+
+    def train(self, **settings):
+        assert self.status(**settings) == 0
+        return read_result(self.out / settings.get("RUN_ID", "run"))
+
+    def weights(self, name="model.bin", run="run"):
+        return self.gpt.read_model(self.out / run / name)["weights"]

@@ -75,7 +75,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map
 from torch.utils.checkpoint import checkpoint
 
 # What programs may import and rely on. Everything else is yours to edit, and ours to change.
@@ -83,6 +83,7 @@ __all__ = ["Config", "UserError", "load_model", "main", "softcap"]
 
 Json = dict[str, Any]
 Weights = dict[str, Tensor]
+Figures = dict[str, Tensor]  # Single numbers, by their names in the log.
 
 # ---- Config ----------------------------------------------------------------------------------------------------------
 # Each knob is declared once, with its scope, its base value and its range. The upper-cased name is its variable.
@@ -91,14 +92,29 @@ Weights = dict[str, Tensor]
 # count or threshold of 0, or an empty list of layers, turns its part off.
 
 
-def knob(scope: str, base: Any, low: float = -(2**62), high: float = 2**62, choices: Sequence[str] = ()) -> Any:
-    return field(default=base, metadata={"scope": scope, "base": base, "low": low, "high": high, "choices": choices})
+def knob(
+    scope: str, base: Any, low: float = -(2**62), high: float = 2**62, choices: Sequence[str] = (), needs: str = ""
+) -> Any:
+    """It has an effect if all of `needs` hold, each as `knob` (is on), `!knob` (is off), `knob=value` or `a|b`."""
+    about = {"scope": scope, "base": base, "low": low, "high": high, "choices": choices, "needs": needs}
+    return field(default=base, metadata=about)
+
+
+def train_knob(*values: Any, needs: str = "", **limits: Any) -> Any:
+    """Like `maths_knob`, but only training reads it."""
+    return knob("maths", *values, needs=f"!start_from {needs}", **limits)
 
 
 model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
 maths_knob = functools.partial(knob, "maths")  # Changes the result, so a resumed run must keep it.
 eval_knob = functools.partial(knob, "evaluation")  # Changes only the score, so RESUME=1 can score again.
 local_knob = functools.partial(knob, "local")  # Suits the run to a machine; changes rounding at most.
+loop_knob = functools.partial(model_knob, needs="num_loops")
+sgd_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=sgd")
+lora_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=lora")
+mixer_knob = functools.partial(eval_knob, needs="mixer_enabled")
+WINDOWED = "!ttt_enabled|ttt_mode=sgd"  # LoRA has windows of its own.
+GATED = "smear_gate_enabled|sparse_attn_gate_enabled"
 
 # fmt: off
 MODERN: Json = {  # What the leaderboard's later entries share.
@@ -163,27 +179,30 @@ class Config:
     run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
     out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
     start_from: str = maths_knob("")  # A weights.pt to export and score, or a model.bin to score.
-    train_log_every: int = local_knob(500, low=0)  # Steps between loss lines.
-    val_loss_every: int = local_knob(4000, low=0)  # Steps between plain scores of the averages, off the clock.
-    target_val_bpb: float = maths_knob(0.0, low=0)  # End training once such an evaluation reaches this score.
+    train_log_every: int = local_knob(500, low=0, needs="!start_from")  # Steps between loss lines.
+    # Steps between plain scores of the averages, off the clock.
+    val_loss_every: int = local_knob(4000, low=0, needs="!start_from")
+    target_val_bpb: float = train_knob(0.0, low=0)  # End training once such an evaluation reaches this score.
 
     # Data
     data_path: str = local_knob("")  # The folder of shards; by default the recipe's, under data/datasets.
     tokenizer_path: str = local_knob("")  # A SentencePiece .model or TokenMonster .vocab; by default the data set's.
-    tokenizer_meta_path: str = local_knob("")  # A .meta.npz byte table: checked against the tokenizer, never used.
+    tokenizer_meta_path: str = local_knob("")  # Other scripts' .meta.npz byte table. It is never used.
     trust_tokenizer: bool = local_knob(False)  # Only warn if the shards do not look like this tokenizer's work.
     vocab_size: int = model_knob(0, low=0, high=2**16)  # By default the tokenizer's; any other value is refused.
     fuse_case_tokens: bool = model_knob(True)  # On CaseOps data, read a space and a case marker as one token.
     shuffle_shards: int = maths_knob(4, low=1)  # Shards held in memory and shuffled together.
 
     # Batch
-    train_batch_tokens: int = maths_knob(786432, low=1, high=2**28)  # In a step, on any number of processes.
+    train_batch_tokens: int = train_knob(786432, low=1, high=2**28)  # In a step, on any number of processes.
     train_seq_len: int = maths_knob(2048, low=2, high=2**20)  # Sequence length in the ordinary shares.
-    train_seq_len_long: int = maths_knob(0, low=0, high=2**20)  # Sequence length in the long shares.
-    train_seq_schedule: tuple[str, ...] = maths_knob(())  # Shorter ones up to some progress, as in 1024@0.1,2048@0.7.
-    train_row_len: int = maths_knob(0, low=0, high=2**20)  # Read runs this long, and cut from each document's start.
-    virtual_gpus: int = maths_knob(8, low=1, high=2**12)  # Equal shares that a step is cut into.
-    num_gpus_long: int = maths_knob(0, low=0)  # How many of the shares, the last ones, are long.
+    # Sequence length in the long shares.
+    train_seq_len_long: int = train_knob(0, low=0, high=2**20, needs="num_gpus_long")
+    train_seq_schedule: tuple[str, ...] = train_knob(())  # Shorter ones up to some progress, as in 1024@0.1,2048@0.7.
+    train_row_len: int = train_knob(0, low=0, high=2**20)  # Read runs this long, and cut from each document's start.
+    virtual_gpus: int = train_knob(8, low=1, high=2**12)  # Equal shares that a step is cut into.
+    # How many of the shares, the last ones, are long.
+    num_gpus_long: int = train_knob(0, low=0, needs="train_seq_len_long")
 
     # Model
     num_layers: int = model_knob(11, low=1, high=256)  # Blocks.
@@ -192,7 +211,7 @@ class Config:
     num_kv_heads: int = model_knob(4, low=1)  # Key and value heads.
     mlp_mult: float = model_knob(3.0, low=0, high=64)  # Width of the MLP over MODEL_DIM.
     mlp_activation: str = model_knob("leaky_relu", choices=("leaky_relu", "silu"))  # What the MLP squares.
-    negative_slope: float = model_knob(0.0, low=0, high=1)  # Of the leaky ReLU.
+    negative_slope: float = model_knob(0.0, low=0, high=1, needs="mlp_activation=leaky_relu")  # Of the leaky ReLU.
     tie_embeddings: bool = model_knob(True)  # Use the token table as the output layer.
     embed_scale_enabled: bool = model_knob(False)  # Scale the table's rows by a learned vector, as inputs only.
     logit_softcap: float = model_knob(30.0, low=0)  # Logits pass through cap * tanh(z / cap).
@@ -200,106 +219,120 @@ class Config:
     rope_dims: int = model_knob(0, low=0)  # Rotate only this many dims of a head; 0 rotates all.
     split_q_gain: bool = model_knob(False)  # Give a query's rotated dims and its others a gain each.
     rope_base: float = model_knob(10000.0, low=1)  # The rotary base, the same at every length.
-    window_attn_layers: tuple[int, ...] = model_knob(())  # Layers, from 0, with a window.
-    window_attn_size: int = model_knob(512, low=0, high=2**30)  # Query i of such a layer sees keys i - size to i.
+    window_attn_layers: tuple[int, ...] = model_knob((), needs="window_attn_size")  # Layers, from 0, with a window.
+    # Query i of such a layer sees keys i - size to i.
+    window_attn_size: int = model_knob(512, low=0, high=2**30, needs="window_attn_layers")
     doc_mask: bool = model_knob(False)  # Attention, smear and bigram stop at the start of each document.
     xsa_last_n: int = model_knob(0, low=0)  # In the last n layers, take a position's own value from its output.
     ve_enabled: bool = model_knob(False)  # Add an embedding of the token to the attention values.
-    ve_layers: tuple[int, ...] = model_knob((9, 10))  # Layers that get it.
-    ve_dim: int = model_knob(128, low=0, high=2**16)  # Width of its table.
+    ve_layers: tuple[int, ...] = model_knob((9, 10), needs="ve_enabled")  # Layers that get it.
+    ve_dim: int = model_knob(128, low=0, high=2**16, needs="ve_enabled")  # Width of its table.
     bigram_vocab_size: int = model_knob(0, low=0, high=2**26)  # Rows of the table of hashed token pairs.
-    bigram_dim: int = model_knob(112, low=0, high=2**16)  # Width of that table.
+    bigram_dim: int = model_knob(112, low=0, high=2**16, needs="bigram_vocab_size")  # Width of that table.
     smear_enabled: bool = model_knob(False)  # Blend each input with the one before, by channel.
     smear_gate_enabled: bool = model_knob(False)  # Add the embedding before, gated by the token.
     sparse_attn_gate_enabled: bool = model_knob(False)  # Gate the output of each attention head.
-    sparse_attn_gate_scale: float = model_knob(0.5, low=0)  # Scale inside that gate's sigmoid.
-    gate_window: int = model_knob(12, low=1)  # Channels that those two gates read.
+    # Scale inside that gate's sigmoid.
+    sparse_attn_gate_scale: float = model_knob(0.5, low=0, needs="sparse_attn_gate_enabled")
+    gate_window: int = model_knob(12, low=1, needs=GATED)  # Channels that those two gates read.
     skip_gates_enabled: bool = model_knob(False)  # Gate the U-Net skips instead of adding them.
     num_loops: int = model_knob(0, low=0, high=64)  # Extra passes through the looped layers.
-    loop_start: int = model_knob(3, low=0)  # First looped layer.
-    loop_end: int = model_knob(5, low=0)  # Last looped layer.
-    loop_input_scaled: bool = model_knob(False)  # Divide looped layers' inputs by the root of their passes.
-    loop_vectors_enabled: bool = model_knob(False)  # Add a learned vector before each round of the loop.
-    loops_enabled: bool = model_knob(True)  # 0 never loops. A run that ends before it loops saves its model with 0.
-    enable_looping_at: float = maths_knob(0.35, low=0, high=1)  # Progress at which training starts to loop.
+    loop_start: int = loop_knob(3, low=0)  # First looped layer.
+    loop_end: int = loop_knob(5, low=0)  # Last looped layer.
+    loop_input_scaled: bool = loop_knob(False)  # Divide looped layers' inputs by the root of their passes.
+    loop_vectors_enabled: bool = loop_knob(False)  # Add a learned vector before each round of the loop.
+    loops_enabled: bool = loop_knob(True)  # 0 never loops. A run that ends before it loops saves its model with 0.
+    # Progress at which training starts to loop.
+    enable_looping_at: float = train_knob(0.35, low=0, high=1, needs="num_loops")
     parallel_start_layer: int = model_knob(0, low=0)  # From this layer on, attention and MLP each have a lane.
     dense_sources: tuple[int, ...] = model_knob(())  # Layers whose outputs the last block and the head draw on.
-    qk_gain_init: float = maths_knob(1.5, low=0)  # First value of each head's query gain.
-    tied_embed_init_std: float = maths_knob(0.005, low=0)  # Spread of the tied table at the start.
+    qk_gain_init: float = train_knob(1.5, low=0)  # First value of each head's query gain.
+    # Spread of the tied table at the start.
+    tied_embed_init_std: float = train_knob(0.005, low=0, needs="tie_embeddings")
 
     # Optimiser
-    matrix_lr: float = maths_knob(0.025, low=0)  # Muon's rate, for the block matrices.
-    muon_wd: float = maths_knob(0.0, low=0)  # Their weight decay.
-    mlp_wd: float = maths_knob(0.0, low=0)  # The MLPs' own, if they are not to follow MUON_WD.
-    muon_momentum: float = maths_knob(0.99, low=0, high=1)  # Muon's final momentum.
-    muon_momentum_warmup_start: float = maths_knob(0.92, low=0, high=1)  # Its first momentum.
-    muon_momentum_warmup_steps: int = maths_knob(1500, low=0)  # Steps from the one to the other.
-    muon_momentum_cooled: float = maths_knob(0.0, low=0, high=1)  # It moves towards this as the rate falls.
-    muon_backend_steps: int = maths_knob(5, low=0, high=2**10)  # Newton-Schulz iterations.
-    muon_row_normalize: bool = maths_knob(False)  # Give each row of an update unit length before them.
-    muon_polar_express: bool = maths_knob(False)  # Use the Polar Express coefficients in them.
-    tied_embed_lr: float = maths_knob(0.035, low=0)  # AdamW's rate for the tables, when tied.
-    embed_lr: float = maths_knob(0.6, low=0)  # The same, when untied.
-    head_lr: float = maths_knob(0.008, low=0)  # Its rate for an untied output layer.
-    scalar_lr: float = maths_knob(0.025, low=0)  # Its rate for all else.
-    adam_wd: float = maths_knob(0.0, low=0)  # Its weight decay.
-    embed_wd: float = maths_knob(0.0, low=0)  # Its decay for the tables; follows ADAM_WD unless the recipe sets it.
-    beta1: float = maths_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
-    beta2: float = maths_knob(0.95, low=0, high=0.999999)  # Decay of its second moment.
-    adam_eps: float = maths_knob(1e-8, low=1e-30)  # Floor of its denominator.
-    grad_clip_norm: float = maths_knob(0.0, low=0)  # Limit on the norm of the whole averaged gradient.
+    matrix_lr: float = train_knob(0.025, low=0)  # Muon's rate, for the block matrices.
+    muon_wd: float = train_knob(0.0, low=0)  # Their weight decay.
+    mlp_wd: float = train_knob(0.0, low=0)  # The MLPs' own, if they are not to follow MUON_WD.
+    muon_momentum: float = train_knob(0.99, low=0, high=1)  # Muon's final momentum.
+    muon_momentum_warmup_start: float = train_knob(0.92, low=0, high=1)  # Its first momentum.
+    muon_momentum_warmup_steps: int = train_knob(1500, low=0)  # Steps from the one to the other.
+    muon_momentum_cooled: float = train_knob(0.0, low=0, high=1)  # It moves towards this as the rate falls.
+    muon_backend_steps: int = train_knob(5, low=0, high=2**10)  # Newton-Schulz iterations.
+    muon_row_normalize: bool = train_knob(False)  # Give each row of an update unit length before them.
+    muon_polar_express: bool = train_knob(False)  # Use the Polar Express coefficients in them.
+    tied_embed_lr: float = train_knob(0.035, low=0, needs="tie_embeddings")  # AdamW's rate for the tables, when tied.
+    embed_lr: float = train_knob(0.6, low=0, needs="!tie_embeddings")  # The same, when untied.
+    head_lr: float = train_knob(0.008, low=0, needs="!tie_embeddings")  # Its rate for an untied output layer.
+    scalar_lr: float = train_knob(0.025, low=0)  # Its rate for all else.
+    adam_wd: float = train_knob(0.0, low=0)  # Its weight decay.
+    embed_wd: float = train_knob(0.0, low=0)  # Its decay for the tables; follows ADAM_WD unless the recipe sets it.
+    beta1: float = train_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
+    beta2: float = train_knob(0.95, low=0, high=0.999999)  # Decay of its second moment.
+    adam_eps: float = train_knob(1e-8, low=1e-30)  # Floor of its denominator.
+    grad_clip_norm: float = train_knob(0.0, low=0)  # Limit on the norm of the whole averaged gradient.
 
     # Schedule
     max_wallclock_seconds: float = maths_knob(600.0, low=0)  # Limit on training plus calibration.
-    iterations: int = maths_knob(20000, low=0)  # Limit on steps.
-    warmup_steps: int = local_knob(20, low=0, high=2**16)  # Throwaway steps per graph; at least 2 when compiling.
-    warmdown_iters: int = maths_knob(3500, low=0)  # The rate falls to 0 over so many last steps, or their time.
-    warmdown_frac: float = maths_knob(0.0, low=0, high=1)  # Or this share of the run; WARMDOWN_ITERS unsets it.
-    min_lr: float = maths_knob(0.0, low=0, high=1)  # Floor of the rate's multiplier.
-    ema_decay: float = maths_knob(0.0, low=0, high=0.999999)  # Of the moving average of the weights.
-    swa_enabled: bool = maths_knob(False)  # Also average snapshots taken once the multiplier is under 0.2.
-    swa_every: int = maths_knob(50, low=0)  # Steps between snapshots.
-    late_qat_threshold: float = maths_knob(0.0, low=0, high=1)  # Multiplier under which QAT starts (int6 only).
+    iterations: int = train_knob(20000, low=0)  # Limit on steps.
+    # Throwaway steps per graph; at least 2 when compiling.
+    warmup_steps: int = local_knob(20, low=0, high=2**16, needs="!start_from")
+    # The rate falls to 0 over so many last steps, or their time.
+    warmdown_iters: int = train_knob(3500, low=0, needs="!warmdown_frac")
+    warmdown_frac: float = train_knob(0.0, low=0, high=1)  # Or this share of the run; WARMDOWN_ITERS unsets it.
+    min_lr: float = train_knob(0.0, low=0, high=1)  # Floor of the rate's multiplier.
+    ema_decay: float = train_knob(0.0, low=0, high=0.999999)  # Of the moving average of the weights.
+    swa_enabled: bool = train_knob(False)  # Also average snapshots taken once the multiplier is under 0.2.
+    swa_every: int = train_knob(50, low=0, needs="swa_enabled")  # Steps between snapshots.
+    # Multiplier under which QAT starts (int6 only).
+    late_qat_threshold: float = train_knob(0.0, low=0, high=1, needs="export=int6")
 
     # Export
     export: str = maths_knob("int6", choices=("int6", "trellis"))  # How weights become bytes.
     artifact_bytes: int = maths_knob(16_000_000, low=1)  # Cap on the running script plus model.bin.
     use_gptq: bool = maths_knob(True)  # Round with curvature from training data; 0 reads none.
-    gptq_reserve_ms: int = maths_knob(9000, low=0)  # The most of the clock that is kept for reading it.
-    gptq_calibration_batches: int = maths_knob(96, low=0)  # To read, each a sequence or about 1,024 tokens.
+    # The most of the clock that is kept for reading it.
+    gptq_reserve_ms: int = maths_knob(9000, low=0, needs="use_gptq")
+    # To read, each a sequence or about 1,024 tokens.
+    gptq_calibration_batches: int = maths_knob(96, low=0, needs="use_gptq")
 
     # Evaluation
-    eval_mode: str = eval_knob("sliding", choices=("plain", "sliding", "stream"))  # How targets get their context.
+    # How targets get their context.
+    eval_mode: str = eval_knob("sliding", choices=("plain", "sliding", "stream"), needs=WINDOWED)
     eval_seq_len: int = eval_knob(6144, low=2, high=2**20)  # Most keys that a layer sees.
-    eval_stride: int = eval_knob(128, low=1)  # Distance between sliding windows.
+    eval_stride: int = eval_knob(128, low=1, needs=f"{WINDOWED} eval_mode=sliding")  # Distance between sliding windows.
     max_eval_seconds: float = eval_knob(600.0, low=0)  # Limit on the final evaluation; adapting stops in time.
     ttt_enabled: bool = eval_knob(False)  # Learn from validation targets after they are scored.
-    ttt_mode: str = eval_knob("sgd", choices=("sgd", "lora"))  # All weights along the stream, or adapters by document.
-    ttt_lr: float = eval_knob(0.005, low=0)  # sgd: first rate; it falls along a cosine.
-    ttt_momentum: float = eval_knob(0.9, low=0, high=1)  # sgd: momentum.
-    ttt_epochs: int = eval_knob(3, low=0, high=2**10)  # sgd: steps on each chunk.
-    ttt_chunk_tokens: int = eval_knob(32768, low=1, high=2**26)  # sgd: targets in a chunk.
-    ttt_lora_lr: float = eval_knob(8e-5, low=0)  # lora: AdamW's rate.
-    ttt_lora_rank: int = eval_knob(80, low=1, high=2**12)  # lora: rank of an adapter.
-    ttt_lora_alpha: float = eval_knob(144.0, low=0)  # lora: an adapter's gain is this over its rank.
-    ttt_k_lora: bool = eval_knob(False)  # lora: adapt the keys too.
-    ttt_beta2: float = eval_knob(0.99, low=0, high=0.999999)  # lora: decay of AdamW's second moment.
-    ttt_weight_decay: float = eval_knob(2.0, low=0)  # lora: weight decay.
-    ttt_chunk_size: int = eval_knob(48, low=1)  # lora: targets between steps.
-    ttt_batch_size: int = eval_knob(64, low=1)  # lora: most documents side by side.
+    # All weights along the stream, or adapters by document.
+    ttt_mode: str = eval_knob("sgd", choices=("sgd", "lora"), needs="ttt_enabled")
+    ttt_lr: float = sgd_knob(0.005, low=0)  # sgd: first rate; it falls along a cosine.
+    ttt_momentum: float = sgd_knob(0.9, low=0, high=1)  # sgd: momentum.
+    ttt_epochs: int = sgd_knob(3, low=0, high=2**10)  # sgd: steps on each chunk.
+    ttt_chunk_tokens: int = sgd_knob(32768, low=1, high=2**26)  # sgd: targets in a chunk.
+    ttt_lora_lr: float = lora_knob(8e-5, low=0)  # lora: AdamW's rate.
+    ttt_lora_rank: int = lora_knob(80, low=1, high=2**12)  # lora: rank of an adapter.
+    ttt_lora_alpha: float = lora_knob(144.0, low=0)  # lora: an adapter's gain is this over its rank.
+    ttt_k_lora: bool = lora_knob(False)  # lora: adapt the keys too.
+    ttt_beta2: float = lora_knob(0.99, low=0, high=0.999999)  # lora: decay of AdamW's second moment.
+    ttt_weight_decay: float = lora_knob(2.0, low=0)  # lora: weight decay.
+    ttt_chunk_size: int = lora_knob(48, low=1)  # lora: targets between steps.
+    ttt_batch_size: int = lora_knob(64, low=1)  # lora: most documents side by side.
     mixer_enabled: bool = eval_knob(False)  # Correct the model's probabilities from counts of the text so far.
-    mixer_store: bool = eval_knob(False)  # Also look for the present context in earlier documents.
-    mixer_candidates: int = eval_knob(128, low=1, high=4096)  # Tokens that it corrects at each position.
-    mixer_width: int = eval_knob(48, low=1, high=1024)  # Hidden units of its network.
-    mixer_learn_at: tuple[int, ...] = eval_knob(MIXER_STAGES)  # It learns once the document at each such target ends.
-    mixer_steps: int = eval_knob(500, low=1, high=2**16)  # Most steps that it then takes.
-    mixer_lr: float = eval_knob(0.04, low=0)  # AdamW's first rate in them.
+    mixer_store: bool = mixer_knob(False)  # Also look for the present context in earlier documents.
+    mixer_candidates: int = mixer_knob(128, low=1, high=4096)  # Tokens that it corrects at each position.
+    mixer_width: int = mixer_knob(48, low=1, high=1024)  # Hidden units of its network.
+    mixer_learn_at: tuple[int, ...] = mixer_knob(MIXER_STAGES)  # It learns once the document at each such target ends.
+    mixer_steps: int = mixer_knob(500, low=1, high=2**16)  # Most steps that it then takes.
+    mixer_lr: float = mixer_knob(0.04, low=0)  # AdamW's first rate in them.
 
     # Speed and memory
     attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
     compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
+    # Let code that cannot be compiled run between compiled pieces.
+    graph_breaks: bool = local_knob(False, needs="compile")
     compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
-    mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"))  # Deal whole shares, or sequences by cost.
+    # Deal whole shares, or sequences by cost.
+    mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"), needs="!start_from")
     micro_batch_tokens: int = local_knob(0, low=0, high=2**26)  # Most in a forward pass; by default what fits.
     recompute: bool = local_knob(False)  # Run each block again in the backward pass, to save memory.
     kernels: str = local_knob("auto")  # `auto` times each on a GPU; or `none`, `all`, or a list such as `heads,mlp`.
@@ -307,7 +340,8 @@ class Config:
 
     # Faults
     resume: bool = local_knob(False)  # Go on with the run of this name, or start it.
-    checkpoint_every_seconds: float = local_knob(0.0, low=0)  # By default 300, but 0 under a clock of up to 600 s.
+    # By default 300, but 0 under a clock of up to 600 s.
+    checkpoint_every_seconds: float = local_knob(0.0, low=0, needs="!start_from")
     exit_after_seconds: float = local_knob(0.0, low=0)  # Save and leave training this long after the launch.
     dist_timeout_seconds: float = local_knob(900.0, low=1, high=10**8)  # Longest wait for a rank; 300 if uncompiled.
 
@@ -341,7 +375,7 @@ class Config:
 
     @property
     def _late_qat(self) -> bool:
-        return self.late_qat_threshold > 0 and CODERS[self.export].has_grid
+        return self.late_qat_threshold > 0 and self.export == "int6"  # The trellis has no grid until training ends.
 
     @property
     def _calibrates(self) -> bool:
@@ -366,7 +400,7 @@ NORM_EPS = 1e-7
 class Role(NamedTuple):
     """How a kind of weight is trained and stored."""
 
-    optimizer: str  # "muon" or "adamw".
+    optimizer: str  # A key of OPTIMIZERS.
     lr: float
     weight_decay: float
     levels: int  # Each side of zero, under EXPORT=int6. The trellis sets its own, for all but FLOAT16.
@@ -383,22 +417,30 @@ def roles(cfg: Config) -> dict[str, Role]:
     }
 
 
-def declare(module: Any, role: str = "", init: str | float | None = None, training_only: bool = False) -> Any:
-    """Say what a module's weights are, where it is made. Any torch module will do, declared or not.
+def declare(part: Any, role: str = "", init: str | float | None = None, training_only: bool = False) -> Any:
+    """Say what a module's weights or one parameter are, where it is made. The nearest declaration counts.
 
-    role: a key of `roles`. By default an embedding is a "table", a linear layer a "matrix", and all else "scalar".
+    role: a key of `roles`. By default an embedding is a "table", a linear layer or a stack of matrices a "matrix",
+        and all else "scalar".
     init: "orthogonal", "zero" or the spread of a normal. By default the module's own, drawn under SEED.
-    training_only: leave it out of the saved model. Use it only under `if self.training`.
+    training_only: leave it out of the saved model. Use it only in `training_loss`, or under `if self.training`.
     """
-    for part in module.modules():
-        part.role = role or getattr(part, "role", "")
-        part.init = getattr(part, "init", None) if init is None else init
-        part.training_only = training_only or getattr(part, "training_only", False)
-    return module
+    said = {"role": role or None, "init": init, "training_only": training_only or None}
+    part.declared = getattr(part, "declared", {}) | {key: value for key, value in said.items() if value is not None}
+    return part
 
 
 def filled(value: float, *shape: int) -> nn.Parameter:
     return nn.Parameter(torch.full(shape, float(value)))
+
+
+class Scheduled(nn.Module):
+    """A field of each step's `Plan` as the tensor `value`, so it needs no new graph. The last one is saved."""
+
+    def __init__(self, field: str) -> None:
+        super().__init__()
+        self.field = field
+        self.value = declare(filled(0).requires_grad_(False), "scalar")
 
 
 def inverse_rms(x: Tensor) -> Tensor:
@@ -441,7 +483,7 @@ def row_steps(weight: Tensor, levels: float | Tensor) -> Tensor:
 class Linear(nn.Module):
     """x [..., d_in] to [..., d_out] in x's type, with no bias. Late QAT, curvature and adapters attach to it."""
 
-    def __init__(self, d_in: int, d_out: int, init: str | float = "orthogonal", role: str = "matrix") -> None:
+    def __init__(self, d_in: int, d_out: int, init: str | float | None = None, role: str = "") -> None:
         super().__init__()
         self.weight = nn.Parameter(torch.zeros(d_out, d_in))
         # How much of the rounding error to add, and the grid's levels. A tensor, so that a change needs no new graph.
@@ -500,6 +542,17 @@ def feed_forward(x: Tensor, up: Linear, down: Linear, activation: str, slope: fl
     return down(hidden.square(), scale)
 
 
+def softcap(logits: Tensor, cap: float) -> Tensor:
+    """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
+    return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
+
+
+def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+    """Nats [B, T] from logits [B, T, V]; 0 where the target is -1."""
+    capped = softcap(logits, cap).flatten(0, 1)
+    return F.cross_entropy(capped, targets.flatten(), ignore_index=-1, reduction="none").view_as(targets)
+
+
 class Operations(NamedTuple):
     """The functions above define the model. A run swaps each for a faster kernel, unless it has been edited."""
 
@@ -507,6 +560,7 @@ class Operations(NamedTuple):
     heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = prepare_heads
     xsa: Callable[..., Tensor] = remove_own_value
     mlp: Callable[..., Tensor] = feed_forward
+    loss: Callable[..., Tensor] = cross_entropy
 
 
 PLAIN = Operations()
@@ -531,6 +585,7 @@ class Context(NamedTuple):
     bounds: Tensor | None  # The segments that attention stays inside, if a row holds several.
     how: Pass
     ops: Operations
+    losses: Figures  # A block may put losses of its own here, which `training_loss` adds.
 
 
 class Attention(nn.Module):
@@ -582,7 +637,6 @@ class MLP(nn.Module):
         self.down = Linear(cfg._mlp_dim, cfg.model_dim, init="zero")
         self.activation = cfg.mlp_activation
         self.slope = cfg.negative_slope
-        declare(self, role="mlp" if cfg.mlp_wd else "matrix")
 
     def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
         return context.ops.mlp(x, self.up, self.down, self.activation, self.slope, scale)
@@ -621,6 +675,13 @@ class Block(nn.Module):
         x = w[0] * x + w[1] * attended + w[2] * recalled
         lane = w[3] * lane + w[4] * attended + w[5] * recalled
         return x, lane
+
+
+def run_block(block: nn.Module, x: Tensor, lane: Tensor | None, context: Context) -> tuple[Tensor, Any, Figures]:
+    """With its own losses as a result, since a block that is run again may leave no trace outside."""
+    losses: Figures = {}
+    x, lane = block(x, lane, context._replace(losses=losses))
+    return x, lane, losses
 
 
 class DenseMix(nn.Module):
@@ -743,15 +804,17 @@ class GPT(nn.Module):
         self.dense_head = DenseMix(cfg.model_dim, sources) if cfg.dense_sources else None
         self.register_buffer("rotation", rotary_table(cfg), persistent=False)
 
-    def hidden(self, tokens: Tensor, bounds: Tensor | None, how: Pass) -> Tensor:
-        """The stream after the last block, [B, T, D]."""
+    def hidden(self, tokens: Tensor, bounds: Tensor | None, how: Pass, losses: Figures | None = None) -> Tensor:
+        """The stream after the last block, [B, T, D]. The blocks' own losses are added to `losses`."""
+        losses = {} if losses is None else losses
         if self.cfg.doc_mask and bounds is None:
             bounds = document_bounds(tokens, self.bos_id)
         sequence_start = segment_starts(tokens, bounds)
         document_start = sequence_start | (tokens == self.bos_id)
         x = self.embed(tokens, sequence_start, document_start, self.dtype)
         values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
-        context = Context(x, values, self.rotation[:, : tokens.size(1)], document_start, bounds, how, self.ops)
+        context = Context(x, values, self.rotation[:, : tokens.size(1)], document_start, bounds, how, self.ops, losses)
+        run = functools.partial(checkpoint, run_block, use_reentrant=False) if self.cfg.recompute else run_block
         route = self.routes[1 if how.looped else 0]
         half = len(route) // 2
         skips: list[Tensor] = []
@@ -769,8 +832,8 @@ class GPT(nn.Module):
                 rounds += 1
             if self.dense_last is not None and depth == len(route) - 1:
                 x = self.dense_last(x, sources.values())
-            run = functools.partial(checkpoint, block, use_reentrant=False) if self.cfg.recompute else block
-            x, lane = run(x, lane, context)
+            x, lane, own = run(block, x, lane, context)
+            losses.update({name: losses.get(name, 0) + loss for name, loss in own.items()})
             if depth < half:
                 skips.append(x)
             if block.layer in self.cfg.dense_sources:
@@ -792,8 +855,8 @@ class GPT(nn.Module):
     def forward(
         self, tokens: Tensor, bounds: Tensor | None = None, looped: bool = True, lookback: int = 0, last: int = 0
     ) -> Tensor:
-        """Logits, for other programs. A run goes through `token_losses`, so edit `hidden` and `logits`, not this."""
-        return self.logits(last_positions(self.hidden(tokens, bounds, Pass(looped, lookback, last)), last))
+        """Logits, for other programs. A run calls `forward_pass` itself, so edit that and not this."""
+        return forward_pass(self, tokens, bounds, Pass(looped, lookback, last)).logits
 
     def unrolled(self) -> GPT:
         """A copy in which each pass through a looped layer has a block of its own."""
@@ -808,16 +871,37 @@ class GPT(nn.Module):
         return self.bos_id if self.cfg.doc_mask else None
 
 
-def softcap(logits: Tensor, cap: float) -> Tensor:
-    """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
-    return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
+class Output(NamedTuple):
+    logits: Tensor  # [B, T, V] or [B, how.last, V], before the softcap.
+    hidden: Tensor  # The stream that they were read from.
+    losses: Figures  # What the blocks put in `context.losses`, each summed over them.
+
+
+def forward_pass(model: GPT, tokens: Tensor, bounds: Tensor | None, how: Pass) -> Output:
+    """From tokens to logits, for training, the export and every score. It is never given a target."""
+    losses: Figures = {}
+    hidden = last_positions(model.hidden(tokens, bounds, how, losses), how.last)
+    return Output(model.logits(hidden), hidden, losses)
+
+
+def last_positions(x: Tensor, count: int) -> Tensor:
+    """Of x [B, T, ...]; 0 keeps all. Compiled, a slice would need another graph for the length that it takes whole."""
+    if count and torch.compiler.is_compiling():
+        return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)]
+    return x[:, -count:]
+
+
+def training_loss(model: GPT, batch: Batch, how: Pass) -> tuple[Tensor, Figures]:
+    """Training lowers the mean of this, [B, T], and logs the named numbers. Weighted and extra losses go here."""
+    output = forward_pass(model, batch.inputs, batch.bounds, how)
+    nats = model.ops.loss(output.logits, batch.targets, model.cfg.logit_softcap)
+    return sum(output.losses.values(), nats), output.losses
 
 
 def token_losses(model: GPT, batch: Batch, how: Pass) -> Tensor:
-    """Nats for each target, [B, T] or [B, how.last]. Training and every kind of evaluation go through here."""
-    hidden = last_positions(model.hidden(batch.inputs, batch.bounds, how), how.last)
-    targets = last_positions(batch.targets, how.last)
-    return cross_entropy(model.logits(hidden), targets, model.cfg.logit_softcap)
+    """The score: nats for each target, [B, T] or [B, how.last]. Any other formula is false, and the run refuses it."""
+    logits = forward_pass(model, batch.inputs, batch.bounds, how).logits
+    return model.ops.loss(logits, last_positions(batch.targets, how.last), model.cfg.logit_softcap)
 
 
 class Declared(NamedTuple):
@@ -830,20 +914,53 @@ class Declared(NamedTuple):
 
 def declarations(model: nn.Module, cfg: Config) -> dict[str, Declared]:
     """What `declare` said of each parameter, with the defaults filled in. A tied matrix has its first owner's."""
-    table = roles(cfg)
+    modules = dict(model.named_modules())
     found = {}
     for name, weight in model.named_parameters():
-        path, _, own_name = name.rpartition(".")
-        owner = model.get_submodule(path)
-        usual = "table" if isinstance(owner, nn.Embedding) else "matrix" if isinstance(owner, nn.Linear) else "scalar"
-        role = getattr(owner, "role", "") or usual
-        need(role in table, f"{name} has the role {role!r}. Add a row for it to `roles`.")
-        if weight.ndim != 2 and (table[role].levels or table[role].optimizer == "muon"):
-            role = "scalar"  # A bias, or a convolution's kernel.
-        init = getattr(owner, "init", None) if own_name == "weight" else None
-        idle = own_name in getattr(owner, "may_idle", ())
-        found[name] = Declared(weight, role, init, getattr(owner, "training_only", False), idle)
+        *path, own_name = name.split(".")
+        owners = [modules[".".join(path[:depth])] for depth in range(len(path) + 1)]
+        said: Json = {"init": "orthogonal"} if isinstance(owners[-1], Linear) else {}
+        for owner in owners:
+            said |= getattr(owner, "declared", {})
+        if weight.ndim < 2 and any(other.ndim > 1 for other in owners[-1].parameters()):
+            said.pop("init", None)  # A module's are for its matrices, and not for their biases and gains.
+            said["role"] = "scalar" if needs_matrix(said.get("role", "scalar"), cfg) else said.get("role")
+        said |= getattr(weight, "declared", {})
+        role = said.get("role") or usual_role(name, weight, owners[-1], cfg)
+        need(
+            not needs_matrix(role, cfg) or is_matrices(weight, owners[-1]),
+            f"{name} is no matrix or stack of matrices, as the role {role!r} needs. Declare it 'scalar'.",
+        )
+        idle = own_name in getattr(owners[-1], "may_idle", ())
+        found[name] = Declared(weight, role, said.get("init"), said.get("training_only", False), idle)
     return found
+
+
+def is_matrices(weight: Tensor, owner: nn.Module) -> bool:
+    return weight.ndim > 1 and not hasattr(owner, "kernel_size")  # A convolution's kernel is no stack.
+
+
+def usual_role(name: str, weight: Tensor, owner: nn.Module, cfg: Config) -> str:
+    if isinstance(owner, nn.Embedding):
+        return "table"
+    is_stack = weight.ndim > 2 and min(weight.shape[-2:]) >= 8
+    if is_matrices(weight, owner) and (is_stack or isinstance(owner, (Linear, nn.Linear))):
+        return "mlp" if cfg.mlp_wd and ".mlp." in name else "matrix"
+    return "scalar"
+
+
+@functools.lru_cache(64)
+def needs_matrix(name: str, cfg: Config) -> bool:
+    role = roles(cfg).get(name)
+    if role is None:
+        raise UserError(f"a weight has the role {name!r}. Add a row for it to `roles`.")
+    need(role.optimizer in OPTIMIZERS, f"{role.optimizer!r}, of the role {name!r}, is not in OPTIMIZERS. Add it.")
+    return bool(role.levels) or issubclass(OPTIMIZERS[role.optimizer], Muon)
+
+
+def matrices(*weights: Tensor) -> list[Tensor]:
+    """A view of each matrix in these matrices and stacks."""
+    return [matrix for weight in weights for matrix in ([weight] if weight.ndim == 2 else matrices(*weight))]
 
 
 def initial_weights(cfg: Config) -> Weights:
@@ -855,7 +972,8 @@ def initial_weights(cfg: Config) -> Weights:
         weight = declared.weight.detach()
         init = declared.init
         if init == "orthogonal":
-            nn.init.orthogonal_(weight, generator=generator)
+            for matrix in matrices(weight):
+                nn.init.orthogonal_(matrix, generator=generator)
         elif init == "zero":
             weight.zero_()
         elif isinstance(init, (int, float)):
@@ -911,36 +1029,147 @@ def muon_update(part: Tensor, velocity: Tensor, clip: Tensor, momentum: Tensor, 
     part.copy_(orthogonalise(gradient + momentum * velocity, cfg))
 
 
-class Muon:
-    """For the matrices of one shape and role. They are stacked, and each rank orthogonalises its part of the stack."""
+class Updater(abc.ABC):
+    """An optimiser for one group of weights. A step calls the methods in this order, each for all groups in turn."""
 
-    def __init__(self, weights: list[Tensor], role: Role, job: Job) -> None:
-        self.weights = weights
-        self.role = role
+    scratch: ClassVar[tuple[str, ...]] = ()  # The attributes that no step reads from the one before.
+
+    def __init__(self, declared: dict[str, Declared], job: Job) -> None:
+        self.weights = {name: d.weight for name, d in declared.items()}
         self.job = job
-        each = math.ceil(len(weights) / job.world.size)
-        first = weights[0].detach()
-        self.momentum = first.new_zeros(each, *first.shape)
-        self.part = self.momentum.to(getattr(torch, job.cfg.compute_dtype), copy=True)
-        self.stack = self.part.new_zeros(each * job.world.size, *first.shape)  # The padding stays zero.
 
-    def start_reduce(self) -> Wait:
-        """Sum the ranks' gradients, each rank getting its own part."""
-        torch._foreach_copy_(self.stack[: len(self.weights)].unbind(), gradients(self.weights))
-        return self.job.world.start_scatter_sum(self.part, self.stack)
+    @staticmethod
+    def group(declared: Declared) -> tuple[Any, ...]:
+        """Weights for which this is equal share one instance."""
+        return ()
 
-    def decay(self, lr_scale: float) -> None:
-        torch._foreach_mul_(self.weights, 1 - lr_scale * self.role.lr * self.role.weight_decay)
+    @abc.abstractmethod
+    def start_reduce(self, plan: Plan) -> Wait:
+        """Begin to sum the ranks' gradients."""
 
-    def start_update(self, clip: Tensor, momentum: Tensor) -> Wait:
-        """Compute this rank's updates, and gather all of them into the stack."""
-        compiled(muon_update, self.job.cfg.compile)(self.part, self.momentum, clip, momentum, self.job.cfg)
+    @abc.abstractmethod
+    def squared_norm(self) -> Tensor:
+        """This rank's part of that of the summed gradient."""
+
+    @abc.abstractmethod
+    def start_update(self, clip: Tensor, plan: Plan) -> Wait:
+        """Begin the update, from the gradient times `clip`."""
+
+    @abc.abstractmethod
+    def apply(self, plan: Plan) -> None:
+        """Change the weights."""
+
+    @abc.abstractmethod
+    def save(self, alone: bool) -> dict[str, Json]:
+        """All its state by weight, for any number of ranks to load. If `alone`, other ranks may be dead."""
+
+    @abc.abstractmethod
+    def load(self, saved: dict[str, Json]) -> None:
+        """Take up what `save` gave."""
+
+
+class Muon(Updater):
+    """For the matrices of one shape and role. They are stacked, and each rank orthogonalises its part of the stack.
+
+    For another optimiser of matrices, override `update`. What it keeps between steps goes in `state`.
+    """
+
+    scratch = ("part", "stack")
+
+    def __init__(self, declared: dict[str, Declared], job: Job) -> None:
+        super().__init__(declared, job)
+        self.role = roles(job.cfg)[next(iter(declared.values())).role]
+        self.matrices = matrices(*(weight.detach() for weight in self.weights.values()))
+        each = math.ceil(len(self.matrices) / job.world.size)
+        zeros = self.matrices[0].new_zeros(each, *self.matrices[0].shape)
+        self.state = {"momentum": zeros}  # Each has a row for every matrix of this rank's part.
+        self.part = zeros.to(getattr(torch, job.cfg.compute_dtype), copy=True)
+        self.stack = self.part.new_zeros(each * job.world.size, *zeros.shape[1:])  # The padding stays zero.
+
+    @staticmethod
+    def group(declared: Declared) -> tuple[Any, ...]:
+        return declared.weight.shape[-2:], declared.role
+
+    def start_reduce(self, plan: Plan) -> Wait:
+        torch._foreach_copy_(self.stack[: len(self.matrices)].unbind(), matrices(*gradients(self.weights.values())))
+        wait = self.job.world.start_scatter_sum(self.part, self.stack)
+        decay = plan.lr_scale * self.role.lr * self.role.weight_decay
+        torch._foreach_mul_(self.matrices, 1 - decay)  # Work that needs no gradient hides the traffic.
+        return wait
+
+    def squared_norm(self) -> Tensor:
+        return torch.linalg.vector_norm(self.part, dtype=torch.float32).square()
+
+    def start_update(self, clip: Tensor, plan: Plan) -> Wait:
+        self.update(clip, plan)
         return self.job.world.start_gather(self.stack, self.part)
 
-    def apply(self, lr_scale: float) -> None:
+    def update(self, clip: Tensor, plan: Plan) -> None:
+        """Turn the gradients in `part` into their updates."""
+        cfg = self.job.cfg
+        momentum = clip.new_full((), plan.momentum)  # A tensor, since each new number would be a new graph.
+        compiled(muon_update, cfg.compile)(self.part, self.state["momentum"], clip, momentum, cfg)
+
+    def apply(self, plan: Plan) -> None:
         _, rows, columns = self.part.shape
-        lr = lr_scale * self.role.lr * max(1, rows / columns) ** 0.5
-        torch._foreach_add_(self.weights, self.stack[: len(self.weights)].float().unbind(), alpha=-lr)
+        lr = plan.lr_scale * self.role.lr * max(1, rows / columns) ** 0.5
+        torch._foreach_add_(self.matrices, self.stack[: len(self.matrices)].float().unbind(), alpha=-lr)
+
+    def save(self, alone: bool) -> dict[str, Json]:
+        counts = [len(matrices(weight)) for weight in self.weights.values()]
+        world = self.job.world
+        rows = {key: world.joined(part, alone)[: sum(counts)].split(counts) for key, part in self.state.items()}
+        return {name: {key: rows[key][index] for key in rows} for index, name in enumerate(self.weights)}
+
+    def load(self, saved: dict[str, Json]) -> None:
+        each = len(self.part)
+        for key in saved[next(iter(self.weights))]:
+            mine = torch.cat([saved[name][key] for name in self.weights])[self.job.world.rank * each :][:each]
+            self.state[key] = mine.new_zeros(each, *mine.shape[1:], device=self.part.device)
+            self.state[key][: len(mine)] = mine
+
+
+class AdamW(Updater):
+    """Every rank takes the whole step itself. For another of torch's optimisers, override `build`."""
+
+    def __init__(self, declared: dict[str, Declared], job: Job) -> None:
+        super().__init__(declared, job)
+        groups = []
+        for name, role in roles(job.cfg).items():
+            if weights := [d.weight for d in declared.values() if d.role == name]:
+                groups.append({"params": weights, "full_lr": role.lr, "weight_decay": role.weight_decay})
+        self.inner = self.build(groups, job.cfg)
+
+    def build(self, groups: list[Json], cfg: Config) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, fused=True)
+
+    def start_reduce(self, plan: Plan) -> Wait:
+        self.flat = flat_gradient(list(self.weights.values())).to(getattr(torch, self.job.cfg.compute_dtype))
+        return self.job.world.start_sum(self.flat)
+
+    def squared_norm(self) -> Tensor:
+        self.flat = self.flat.float()
+        return self.flat.square().sum() / self.job.world.size
+
+    def start_update(self, clip: Tensor, plan: Plan) -> Wait:
+        set_gradients(list(self.weights.values()), self.flat.mul_(clip))
+        del self.flat
+        return lambda: None
+
+    def apply(self, plan: Plan) -> None:
+        for group in self.inner.param_groups:
+            group["lr"] = plan.lr_scale * group["full_lr"]
+        self.inner.step()
+
+    def save(self, alone: bool) -> dict[str, Json]:
+        return {name: self.inner.state[weight] for name, weight in self.weights.items()}
+
+    def load(self, saved: dict[str, Json]) -> None:
+        for name, weight in self.weights.items():
+            self.inner.state[weight] = copied_to(self.job.world.device, saved[name])
+
+
+OPTIMIZERS: dict[str, type[Updater]] = {"adamw": AdamW, "muon": Muon}
 
 
 def gradients(weights: Iterable[Tensor]) -> list[Tensor]:
@@ -962,57 +1191,31 @@ def clip_factor(length: Tensor, limit: float) -> Tensor:
 
 
 class Optimizer:
-    """Gives each weight to the optimiser of its role. Every rank takes AdamW's step itself."""
+    """Gives each weight to the optimiser of its role."""
 
     def __init__(self, model: GPT, job: Job) -> None:
         self.job = job
-        cfg = job.cfg
-        table = roles(cfg)
-        trained = {name: d for name, d in declarations(model, cfg).items() if d.weight.requires_grad}
-        stacks = sorted({(d.weight.shape, d.role) for d in trained.values() if table[d.role].optimizer == "muon"})
-        self.muons = [
-            Muon([d.weight for d in trained.values() if (d.weight.shape, d.role) == (shape, role)], table[role], job)
-            for shape, role in stacks
-        ]
-        self.replicated = {name: d.weight for name, d in trained.items() if table[d.role].optimizer != "muon"}
-        groups = []
-        for key, role in table.items():
-            if weights := [weight for name, weight in self.replicated.items() if trained[name].role == key]:
-                groups.append({"params": weights, "full_lr": role.lr, "weight_decay": role.weight_decay})
-        self.adam = torch.optim.AdamW(groups, betas=(cfg.beta1, cfg.beta2), eps=cfg.adam_eps, fused=True)
+        groups: dict[tuple[Any, ...], dict[str, Declared]] = {}
+        for name, declared in declarations(model, job.cfg).items():
+            kind = roles(job.cfg)[declared.role].optimizer
+            if declared.weight.requires_grad:
+                groups.setdefault((kind, *OPTIMIZERS[kind].group(declared)), {})[name] = declared
+        self.updaters = [OPTIMIZERS[key[0]](groups[key], job) for key in sorted(groups)]
 
     @torch.no_grad()
-    def step(self, lr_scale: float, momentum: float) -> Tensor:
+    def step(self, plan: Plan) -> Tensor:
         """Sum the ranks' gradients, clip once, and update. Returns the norm before clipping."""
-        cfg = self.job.cfg
-        replicated = list(self.replicated.values())
-        flat = flat_gradient(replicated).to(getattr(torch, cfg.compute_dtype))
-        waits = [self.job.world.start_sum(flat), *(muon.start_reduce() for muon in self.muons)]
-        for muon in self.muons:  # Work that needs no gradient hides the traffic.
-            muon.decay(lr_scale)
-        for wait in waits:
+        for wait in [updater.start_reduce(plan) for updater in self.updaters]:
             wait()
-
-        flat = flat.float()
-        length = self._gradient_norm(flat)
-        clip = clip_factor(length, cfg.grad_clip_norm)
-        carried = clip.new_full((), momentum)  # A tensor, since each new number would be a new graph.
-        waits = [muon.start_update(clip, carried) for muon in self.muons]  # One travels while the next is computed.
-
-        set_gradients(replicated, flat * clip)
-        for group in self.adam.param_groups:
-            group["lr"] = lr_scale * group["full_lr"]
-        self.adam.step()
-        for muon, wait in zip(self.muons, waits):
+        squared = torch.stack([updater.squared_norm() for updater in self.updaters]).sum()
+        self.job.world.sum(squared)
+        length = squared.sqrt()
+        clip = clip_factor(length, self.job.cfg.grad_clip_norm)
+        waits = [updater.start_update(clip, plan) for updater in self.updaters]  # One travels while the next is made.
+        for updater, wait in zip(self.updaters, waits):
             wait()
-            muon.apply(lr_scale)
+            updater.apply(plan)
         return length
-
-    def _gradient_norm(self, flat: Tensor) -> Tensor:
-        lengths = torch._foreach_norm([muon.part for muon in self.muons], 2, torch.float32) if self.muons else []
-        sharded = torch.stack([flat.new_zeros(()), *lengths]).square().sum()
-        self.job.world.sum(sharded)
-        return (sharded + flat.square().sum()).sqrt()
 
 
 # ---- Schedule --------------------------------------------------------------------------------------------------------
@@ -1023,12 +1226,16 @@ SWA_BELOW = 0.2  # The multiplier of the learning rate under which snapshots are
 
 
 class Plan(NamedTuple):
-    """All that changes from step to step. Warm-up compiles each mix of the fields that are not floats."""
+    """All that changes from step to step. Warm-up compiles each mix of the fields that are not floats.
+
+    The optimisers are given it, and the model reads a field through a `Scheduled`.
+    """
 
     progress: float
     lr_scale: float
     momentum: float
     seq_len: int  # Of the ordinary shares. It must divide TRAIN_SEQ_LEN, unless TRAIN_ROW_LEN is set.
+    batch_tokens: int  # Up to TRAIN_BATCH_TOKENS, with whole rows in every share.
     looped: bool
     qat: bool
     swa: bool
@@ -1044,6 +1251,7 @@ def plan_step(cfg: Config, step: int, seconds: float) -> Plan:
         lr_scale=float(lr_scale),
         momentum=muon_momentum(cfg, step, lr_scale),
         seq_len=cfg.train_seq_len,
+        batch_tokens=cfg.train_batch_tokens,
         looped=cfg.num_loops > 0 and cfg.loops_enabled and progress >= cfg.enable_looping_at,
         qat=cfg._late_qat and lr_scale < cfg.late_qat_threshold,
         swa=cfg.swa_enabled and cfg.swa_every > 0 and lr_scale < SWA_BELOW,
@@ -1078,6 +1286,7 @@ class Averages:
     def __init__(self, model: GPT, cfg: Config) -> None:
         self.cfg = cfg
         self.weights = weights_of(model)
+        self.unlearned = {name: self.weights[name] for name, w in model.named_parameters() if not w.requires_grad}
         self.means: dict[str, Weights] = {}
         self.counts = {"ema": 0, "swa": 0}  # Steps so far in each one's phase.
 
@@ -1099,7 +1308,8 @@ class Averages:
 
     def result(self) -> Weights:
         means = list(self.means.values()) or [self.weights]
-        return {name: torch.stack([mean[name] for mean in means]).mean(0) for name in self.weights}
+        result = {name: torch.stack([mean[name] for mean in means]).mean(0) for name in self.weights}
+        return result | self.unlearned  # A switch must not be saved half on.
 
 
 # ---- Training --------------------------------------------------------------------------------------------------------
@@ -1108,26 +1318,33 @@ class Averages:
 class Trainer:
     """All that a step changes, and so all that a checkpoint holds. A step is `batches`, `backward` and `update`."""
 
+    scratch = ("qat", "figures")
+
     def __init__(self, job: Job, model: GPT) -> None:
         self.job = job
         self.model = model.train()
         self.qat = torch.zeros(2, device=job.world.device)
         attach_qat(model, job.cfg, self.qat)
+        self.scheduled = [module for module in model.modules() if isinstance(module, Scheduled)]
+        for module in self.scheduled:
+            need(module.field in Plan._fields, f"Scheduled({module.field!r}) names no field. Add it to `Plan`.")
         self.reset()
 
     def reset(self) -> None:
         self.optimizer = Optimizer(self.model, self.job)
         self.averages = Averages(self.model, self.job.cfg)
         self.step = 0
+        self.tokens_seen = 0
         self.seconds = 0.0  # On the clock, as the ranks last agreed.
         self.cursor = (0, 0)  # The place in the data.
+        self.figures: Figures = {}  # From `training_loss`: their means over this rank's part of the last step.
         self.step_seconds = 0.0  # A guess at a step's time, until some have been taken; 0 for none.
         # Late quantisation-aware training (QAT) rounds to int6 less this many bits. It is found when that starts.
         self.qat_grid: float | None = None
 
     def batches(self, blocks: np.ndarray, plan: Plan) -> list[Batch]:
         """This rank's microbatches of a step's text, which every rank holds whole. MIX_LAYOUT deals its sequences."""
-        job, microbatches = step_layout(self.job, plan.seq_len)
+        job, microbatches = step_layout(self.job, plan.seq_len, plan.batch_tokens)
         return [cut_batch(job, blocks, positions, self.model.mask_id) for positions in microbatches]
 
     def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
@@ -1135,21 +1352,34 @@ class Trainer:
         cfg = self.job.cfg
         self.qat[0].fill_(plan.qat)
         self.qat[1].fill_(INT6_LEVELS / 2 ** (self.qat_grid or 0))
+        for module in self.scheduled:
+            module.value.fill_(getattr(plan, module.field))
         how = Pass(looped=plan.looped, longest=cfg.train_seq_len if cfg.train_row_len else 0)
         total = self.qat.new_zeros(())
+        noted: dict[str, list[Tensor]] = {}
         for batch in batches:
-            losses = compiled(token_losses, cfg.compile)(self.model, batch, how)
-            loss = losses.sum() / cfg.train_batch_tokens
+            losses, figures = compiled(training_loss, cfg.compile, cfg.graph_breaks)(self.model, batch, how)
+            if losses.shape != batch.targets.shape:
+                raise UserError("`training_loss` must give a loss for each target, [B, T]. Add a mean to them all.")
+            loss = losses.sum() / plan.batch_tokens
             loss.backward()
             total += loss.detach()
+            for name, value in figures.items():
+                noted.setdefault(name, []).append(value.detach().float().mean())
+        self.figures = {name: torch.stack(values).mean() for name, values in noted.items()}
         return total
 
     def update(self, plan: Plan) -> Tensor:
         """Apply the gradient, and return its norm and the weights'."""
-        gradient_norm = self.optimizer.step(plan.lr_scale, plan.momentum)
+        world = self.job.world
+        gradient_norm = self.optimizer.step(plan)
         self.model.zero_grad()
+        for weight in self.averages.unlearned.values():
+            if weight.numel() <= 2**16 and weight.is_floating_point():  # Each rank moves a running mean alone.
+                world.sum(weight.div_(world.size))
         self.averages.update(plan.swa)
         self.step += 1
+        self.tokens_seen += plan.batch_tokens
         weight_norm = torch.stack(torch._foreach_norm(list(self.averages.weights.values()))).norm()
         return torch.stack([gradient_norm, weight_norm])
 
@@ -1195,7 +1425,9 @@ class Loop:
         world = self.trainer.job.world
         self.plan = plan
         self.monitor.announce(plan)
-        blocks, cursor = self.upcoming.pop()
+        seed = digest([trainer.job.cfg.seed, world.rank, trainer.step])  # So a resumed run has the same dropout.
+        torch.manual_seed(int(seed[:8], 16))
+        blocks, cursor = self.upcoming.pop(plan.batch_tokens)
         batches = trainer.batches(blocks, plan)
         began = world.stamp()
         loss = trainer.backward(batches, plan)
@@ -1204,7 +1436,8 @@ class Loop:
         trainer.cursor = cursor
         asked = time.perf_counter()
         self.upcoming.refill()
-        self.monitor.add(plan, torch.cat([loss[None], norms]), began, computed, waited=time.perf_counter() - asked)
+        figures = torch.stack([loss, *norms, *trainer.figures.values()])
+        self.monitor.add(plan, figures, began, computed, waited=time.perf_counter() - asked)
 
 
 # ......................................................................................................................
@@ -1215,12 +1448,28 @@ class Loop:
 # Every mode is a list of spans that covers each target once. Target i is token i + 1, predicted at position i.
 
 STREAM_PIECE = 16  # Length of a piece of stream evaluation over EVAL_SEQ_LEN; the rotary table must reach that far.
+UNMARKED_SPAN = 1024  # Tokens that stand in for a document in data that marks none.
 
 
 class Window(NamedTuple):
     start: int  # First position that the model reads.
     first: int  # First target that it scores.
     end: int
+
+
+def document_edges(tokens: np.ndarray, bos_id: int) -> np.ndarray:
+    """The first target of each document, and then the number of targets. A document's last is the next one's marker."""
+    targets = len(tokens) - 1
+    starts = np.flatnonzero(tokens == bos_id) if bos_id >= 0 else np.arange(0, targets, UNMARKED_SPAN)
+    return np.unique(np.r_[0, starts, targets])
+
+
+def document_starts(edges: np.ndarray, positions: Any) -> np.ndarray:
+    return edges[edges.searchsorted(positions, side="right") - 1]
+
+
+def next_edges(edges: np.ndarray, positions: Iterable[float]) -> list[int]:
+    return edges[edges.searchsorted([min(position, int(edges[-1])) for position in positions])].tolist()
 
 
 def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
@@ -1237,13 +1486,12 @@ def plan_windows(span: Window, length: int, stride: int) -> list[Window]:
 
 def plan_document_windows(tokens: np.ndarray, bos_id: int, length: int, stride: int) -> list[Window]:
     """Cover the targets so that each sees its document from the start, or else at least `length - stride` of it."""
-    starts = np.r_[0, np.flatnonzero(tokens == bos_id)]
+    edges = document_edges(tokens, bos_id)
     first = 0
     targets = len(tokens) - 1
     windows = []
     while first < targets:
-        document = int(starts[starts.searchsorted(first, side="right") - 1])
-        start = max(document, first + stride - length)
+        start = max(int(document_starts(edges, first)), first + stride - length)
         windows.append(Window(start, first, min(start + length, targets)))
         first = windows[-1].end
     return windows
@@ -1254,7 +1502,7 @@ class Score(NamedTuple):
     bpb: float
     seconds: float
     losses: Tensor  # The nats of every target.
-    unmixed: Score | None = None  # With the mixer, the score of the same pass without it.
+    unmixed: Score | None = None  # With corrections, such as the mixer, the score of the same pass without them.
 
 
 def bits_per_byte(nats: float, text_bytes: int) -> float:
@@ -1263,49 +1511,88 @@ def bits_per_byte(nats: float, text_bytes: int) -> float:
 
 class Prediction(NamedTuple):
     losses: Tensor  # [B, T]
-    log_probs: Tensor | None = None  # [B, T, V], if the mixer needs them.
+    log_probs: Tensor | None = None  # [B, T, V], if anything needs them.
 
 
 def token_distributions(model: GPT, batch: Batch, how: Pass) -> tuple[Tensor, Tensor]:
-    """`token_losses`, and the distributions behind them."""
-    logits = model.logits(last_positions(model.hidden(batch.inputs, batch.bounds, how), how.last))
+    """The losses, and the distributions behind them."""
+    logits = forward_pass(model, batch.inputs, batch.bounds, how).logits
     cap = model.cfg.logit_softcap
-    losses = cross_entropy(logits, last_positions(batch.targets, how.last), cap)
+    losses = model.ops.loss(logits, last_positions(batch.targets, how.last), cap)
     return losses, softcap(logits.detach(), cap).log_softmax(-1)
 
 
-class Scorecard:
-    """The loss of every target, with proof that each was scored once."""
+class Stages:
+    """The runs of targets that all ranks finish in turn. With nothing to learn between them, there is one."""
 
-    def __init__(self, tokens: np.ndarray, world: World) -> None:
-        self.tokens = tokens
+    def __init__(self, targets: int, world: World) -> None:
         self.world = world
-        self.nats = torch.zeros(len(tokens) - 1, device=world.device)
-        self.visits = np.zeros(len(tokens) - 1, np.uint8)
-        self.stages = [range(len(self.nats))]  # All ranks finish the targets of one before they start the next.
-        self.own_targets = len(self.nats) / world.size  # An evaluator that deals them unevenly corrects this.
+        self.ranges = [range(targets)]
+        self.own_targets = targets / world.size  # An evaluator that deals them unevenly corrects this.
 
     def share(self, windows: list[Window], stage: range) -> list[Window]:
         """The windows that this rank scores in this stage."""
         return windows[self.world.rank :: self.world.size]
 
-    def end_stage(self, stage: range) -> None:
-        """Every rank calls this once it has entered its share."""
+    def corrected(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> Iterator[tuple[Any, Tensor]]:
+        """Some of the positions at a time, with better distributions than their rows of log_probs [any, V]."""
+        return iter(())
+
+    def learn(self, stage: range, targets: np.ndarray) -> None:
+        """Every rank calls this once the stage is scored."""
 
     def seconds_owed(self) -> float:
-        """The time that `add` should need for the targets that this rank has left."""
+        """The time that `corrected` should need for the targets that this rank has left."""
         return 0.0
+
+    def report(self) -> None:
+        """Every rank calls this at the end."""
+
+
+class Scorecard:
+    """The loss of every target, with proof that each was scored once. Only it looks a target up in a correction."""
+
+    def __init__(self, tokens: np.ndarray, world: World, stages: Stages | None = None) -> None:
+        self.tokens = tokens
+        self.world = world
+        self.stages = stages or Stages(len(tokens) - 1, world)
+        self.nats = torch.zeros(len(tokens) - 1, device=world.device)
+        self.unmixed = torch.zeros_like(self.nats) if stages else self.nats  # The model's own.
+        self.visits = np.zeros(len(tokens) - 1, np.uint8)
 
     def add(self, prediction: Prediction, windows: Sequence[Window], skipped: int = 0) -> None:
         """The prediction lacks the first `skipped` positions of each window."""
         for row, (start, first, end) in zip(prediction.losses.detach(), windows):
             self.nats[first:end] = row[first - start - skipped : end - start - skipped]
             self.visits[first:end] += 1
+        if prediction.log_probs is not None:
+            length = prediction.log_probs.size(1)
+            positions = np.concatenate([np.arange(first, end) for _, first, end in windows])
+            shifts = [row * length - skipped - window.start for row, window in enumerate(windows)]
+            rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])
+            self.add_distributions(prediction.log_probs.flatten(0, 1), rows, positions)
+
+    def add_distributions(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> None:
+        where = self.world.upload(positions)
+        self.unmixed[where] = self.nats[where]
+        for some, log_q in self.stages.corrected(log_probs, rows, positions):
+            self.look_up(log_q, some)
+
+    def look_up(self, log_q: Tensor, positions: np.ndarray) -> None:
+        where, targets = self.world.upload([positions, self.tokens[positions + 1]])
+        self.nats[where] = -log_q.gather(1, targets[:, None])[:, 0]
+
+    def end_stage(self, stage: range) -> None:
+        """Every rank calls this once it has entered its share. Only now may anything learn from those targets."""
+        self.stages.learn(stage, self.tokens[stage.start + 1 : stage.stop + 1])
 
     def close(self) -> Tensor:
-        visits = torch.from_numpy(self.visits).to(self.world.device)
+        self.stages.report()
+        visits = self.world.upload(self.visits)
         self.world.sum(visits)
         self.world.sum(self.nats)
+        if self.unmixed is not self.nats:
+            self.world.sum(self.unmixed)
         if not (visits == 1).all():
             raise AssertionError("a target was skipped or scored twice")
         return self.nats
@@ -1320,37 +1607,12 @@ def window_batch(model: GPT, tokens: np.ndarray, windows: Sequence[Window], rows
     return make_batch(inputs, targets, model.mask_id, model.rotation.device)
 
 
-def last_positions(x: Tensor, count: int) -> Tensor:
-    """Of x [B, T, ...]; 0 keeps all. Compiled, a slice would need another graph for the length that it takes whole."""
-    if count and torch.compiler.is_compiling():
-        return x[:, torch.arange(x.size(1) - count, x.size(1), device=x.device)]
-    return x[:, -count:]
-
-
-class ScoringGraph(NamedTuple):
-    """A graph that scores, for the rehearsal to probe."""
-
-    model: GPT
-    rows: int
-    length: int
-    how: Pass
-    predict: Callable[[Batch], Prediction]
-
-    def losses(self, batch: Batch) -> Tensor:
-        """By way of the distributions if it gives them, since the mixer reads those."""
-        losses, log_probs = self.predict(batch)
-        if log_probs is None:
-            return losses
-        return -log_probs.gather(2, last_positions(batch.targets, self.how.last)[..., None])[..., 0]
-
-
 class Evaluator(abc.ABC):
     """One way to give every target its context, with all that the rest of a run needs to know of it."""
 
     label: ClassVar[str]  # In the log's lines of scores.
     remedy: ClassVar[str] = "Lower EVAL_SEQ_LEN"  # For when it would overrun MAX_EVAL_SECONDS.
     graphs: ClassVar[int] = 1
-    needs_documents: ClassVar[bool] = False
     frozen: Plain  # What scores the rest when time runs short.
     how: Pass
 
@@ -1366,16 +1628,8 @@ class Evaluator(abc.ABC):
         return Budget(self.job, self.frozen)
 
     def run_graph(self, model: GPT, batch: Batch, compiles: bool) -> Prediction:
-        if self.distributions:
-            return Prediction(*compiled(token_distributions, compiles)(model, batch, self.how))
-        return Prediction(compiled(token_losses, compiles)(model, batch, self.how))
-
-    def scorecard(self, tokens: np.ndarray) -> Scorecard:
-        return Scorecard(tokens, self.job.world)
-
-    def projection(self, rehearsed: Any, seconds: float, val: np.ndarray) -> float:
-        """The seconds that `val` should take, if filling the scorecard `rehearsed` took these."""
-        return seconds * self.work(val) / self.work(rehearsed.tokens)
+        function = token_distributions if self.distributions else token_losses
+        return Prediction(*tree_leaves(compiled(function, compiles, self.cfg.graph_breaks)(model, batch, self.how)))
 
     @staticmethod
     def fault(cfg: Config) -> str:
@@ -1393,10 +1647,6 @@ class Evaluator(abc.ABC):
     @abc.abstractmethod
     def rehearsal_tokens(self) -> np.ndarray:
         """Random text that gives every rank a full batch, and then a tail."""
-
-    @abc.abstractmethod
-    def scoring_graph(self) -> ScoringGraph:
-        """The graph whose losses become the score."""
 
 
 class Plain(Evaluator):
@@ -1439,8 +1689,8 @@ class Plain(Evaluator):
 
     def score(self, card: Scorecard) -> int:
         windows = self.windows(card.tokens)
-        for stage in card.stages:
-            self.score_windows(card, card.share(windows, stage), shown=True)
+        for stage in card.stages.ranges:
+            self.score_windows(card, card.stages.share(windows, stage), shown=True)
             card.end_stage(stage)
         return 0
 
@@ -1452,9 +1702,6 @@ class Plain(Evaluator):
     def rehearsal_tokens(self, at_least: int = 0) -> np.ndarray:
         count = max(at_least, self.length + (self.rows * self.job.world.size - 1) * self.stride + 2)
         return random_tokens(self.cfg, self.model.bos_id, count, count // 500)
-
-    def scoring_graph(self) -> ScoringGraph:
-        return ScoringGraph(self.model, self.rows, self.length, self.how, torch.no_grad()(self.predict))
 
 
 class Sliding(Plain):
@@ -1539,10 +1786,10 @@ class Sgd(Evaluator):
     remedy = "It will stop adapting early. Lower TTT_EPOCHS"
     graphs = 2
 
-    def __init__(self, job: Job, model: GPT) -> None:
-        super().__init__(job, model)
+    def __init__(self, job: Job, model: GPT, distributions: bool = False) -> None:
+        super().__init__(job, model, distributions)
         cfg = job.cfg
-        self.frozen = FROZEN[cfg.eval_mode](job, model)
+        self.frozen = FROZEN[cfg.eval_mode](job, model, distributions)
         rows = math.ceil(cfg.ttt_chunk_tokens / (cfg.eval_seq_len * job.world.size))
         self.learner = Plain(job, model, most_rows=rows)
 
@@ -1588,21 +1835,24 @@ class Sgd(Evaluator):
     def rehearsal_tokens(self) -> np.ndarray:
         return self.frozen.rehearsal_tokens(at_least=self.frozen.length + 2 * self.cfg.ttt_chunk_tokens)
 
-    def scoring_graph(self) -> ScoringGraph:
-        return self.frozen.scoring_graph()
-
 
 class Adapter(nn.Module):
-    """Wraps a module and adds each document's own low-rank function of its input x [documents, T, D]."""
+    """Wraps a module and adds each document's own low-rank function of its input x [documents, T, any]."""
 
-    def __init__(self, base: nn.Module, d_out: int, documents: int, cfg: Config, generator: torch.Generator) -> None:
+    def __init__(self, base: Any, documents: int, cfg: Config, generator: torch.Generator, whole: bool = False) -> None:
+        """`base` is a linear layer, or else a `whole` part of a block, from the stream to the stream."""
         super().__init__()
+        d_out, d_in = (cfg.model_dim, cfg.model_dim) if whole else base.weight.shape
         self.base = base
         self.gain = cfg.ttt_lora_alpha / cfg.ttt_lora_rank
         # Every document starts from the same values, so its score does not depend on its neighbours.
-        self.initial = (2 * torch.rand(cfg.model_dim, cfg.ttt_lora_rank, generator=generator) - 1) / cfg.model_dim**0.5
+        self.initial = (2 * torch.rand(d_in, cfg.ttt_lora_rank, generator=generator) - 1) / d_in**0.5
         self.down = filled(0, documents, *self.initial.shape)
         self.up = filled(0, documents, cfg.ttt_lora_rank, d_out)
+
+    @property
+    def weight(self) -> Tensor:
+        return self.base.weight
 
     @torch.no_grad()
     def reset(self) -> None:
@@ -1610,12 +1860,22 @@ class Adapter(nn.Module):
         self.up.zero_()
 
     def forward(self, x: Tensor, *rest: object, **options: Any) -> Tensor:
+        if x.ndim != 3:  # Its rows are not documents.
+            return self.base(x, *rest, **options)
         down = self.down[: x.size(0)]
         up = self.up[: x.size(0)]
         if "scale" in options:
             up = options["scale"] * up
         correction = torch.bmm(self.gain * torch.bmm(x, down.to(x.dtype)), up.to(x.dtype))
         return self.base(x, *rest, **options) + correction
+
+
+def adapted_parts(block: nn.Module, cfg: Config) -> Iterator[str]:
+    """A block's linear layers, then `attn` and `mlp` as wholes. Those two stand for their own last layers."""
+    passed_over = "mlp.* attn.out" + ("" if cfg.ttt_k_lora else " attn.k")
+    linear = [path for path, part in block.named_modules() if isinstance(part, (Linear, nn.Linear))]
+    yield from (path for path in linear if not matching([path], passed_over))
+    yield from (name for name in ("attn", "mlp") if hasattr(block, name))
 
 
 def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
@@ -1625,18 +1885,17 @@ def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
-        for name in "qkv" if cfg.ttt_k_lora else "qv":
-            base = getattr(block.attn, name)
-            setattr(block.attn, name, wrap(base, len(base.weight)))
-        block.attn = wrap(block.attn, cfg.model_dim)
-        block.mlp = wrap(block.mlp, cfg.model_dim)
-    adapted.head = wrap(adapted.head, cfg.vocab_size)
+        for path in adapted_parts(block, cfg):
+            block.set_submodule(path, wrap(block.get_submodule(path), whole=path in ("attn", "mlp")))
+    for path, head in list(adapted.head.named_modules(prefix="head")):
+        if isinstance(head, (Linear, nn.Linear)):
+            adapted.set_submodule(path, wrap(head))
     return adapted.to(model.rotation.device).eval()
 
 
 def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
-    """Longest first. A document's last target is the marker that opens the next."""
-    edges = np.unique(np.r_[0, np.flatnonzero(tokens == bos_id), len(tokens) - 1]).tolist()
+    """Longest first."""
+    edges = document_edges(tokens, bos_id).tolist()
     return sorted((Window(a, a, b) for a, b in itertools.pairwise(edges)), key=lambda span: span.start - span.end)
 
 
@@ -1646,7 +1905,6 @@ class Lora(Evaluator):
     label = "ttt_lora"
     remedy = "It will stop adapting early. Raise TTT_CHUNK_SIZE"
     graphs = 3  # The compiler may split the range of its shapes.
-    needs_documents = True
 
     def __init__(self, job: Job, model: GPT, distributions: bool = False) -> None:
         super().__init__(job, model, distributions)
@@ -1665,17 +1923,18 @@ class Lora(Evaluator):
         world = self.job.world
         budget = self.budget
         documents = split_documents(card.tokens, self.model.bos_id)
-        shares = [self.deal([span for span in documents if span.start in stage])[world.rank] for stage in card.stages]
-        card.own_targets = sum(span.end - span.first for share in shares for span in share)
+        stages = card.stages.ranges
+        shares = [self.deal([span for span in documents if span.start in stage])[world.rank] for stage in stages]
+        card.stages.own_targets = sum(span.end - span.first for share in shares for span in share)
         adapted = with_adapters(self.model, self.cfg, self.rows)
         total = later = sum(map(self.count_windows, shares))
 
         def in_time(left: int) -> bool:
             self.job.log.progress("lora evaluation", 1 - (left + later) / total)
-            return budget.allows_step(left + later, card.seconds_owed())
+            return budget.allows_step(left + later, card.stages.seconds_owed())
 
         unadapted = 0
-        for stage, share in zip(card.stages, shares):
+        for stage, share in zip(stages, shares):
             later -= self.count_windows(share)
             unadapted += self.score_frozen(card, self.adapt_while(in_time, adapted, card, share))
             card.end_stage(stage)
@@ -1787,29 +2046,72 @@ class Lora(Evaluator):
         tokens[starts] = self.model.bos_id
         return tokens
 
-    def scoring_graph(self) -> ScoringGraph:
-        # Its adapters add nothing, but they read one position.
-        adapted = with_adapters(self.model, self.cfg, self.rows)
-        predict = functools.partial(self.predict, adapted)
-        return ScoringGraph(adapted, self.rows, self.cfg.eval_seq_len, self.how, predict)
+
+class Correction(abc.ABC):
+    """A stage from distributions to better ones, such as the mixer. To add one, put it in CORRECTIONS.
+
+    It is given every input at the start, for its indexes. At position t it may use those up to t.
+    """
+
+    def __init__(self, job: Job, inputs: np.ndarray, edges: np.ndarray) -> None:
+        self.cfg = job.cfg
+        self.world = job.world
+        self.inputs = job.world.upload(inputs.astype(np.int32)).long()
+        self.edges = edges
+        self.steps: dict[range, int] = {}  # That `learn` will take after each stage.
+
+    @staticmethod
+    def is_on(cfg: Config) -> bool:
+        return True
+
+    @abc.abstractmethod
+    def correct(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
+        """Logits [N, V] for these positions. Each document's come in order, once, and all on one rank."""
+
+    def learn(self, stage: range, targets: np.ndarray) -> Iterator[None]:
+        """From a stage that every rank has scored. It yields after each step, and may be left there."""
+        return iter(())
 
 
-class MixedScorecard(Scorecard):
-    """Enters the mixer's loss for each target, and keeps the model's own beside it."""
+def plan_stages(cfg: Config, edges: np.ndarray) -> list[range]:
+    """The runs of targets between which corrections learn."""
+    ends = sorted(set(next_edges(edges, [0, *cfg.mixer_learn_at, math.inf])))
+    return [range(first, end) for first, end in itertools.pairwise(ends)]
 
-    def __init__(self, inner: Plain | Lora, tokens: np.ndarray) -> None:
-        job = inner.job
-        super().__init__(tokens, job.world)
+
+def corrected_tiles(
+    corrections: Sequence[Correction], log_probs: Tensor, rows: np.ndarray, positions: np.ndarray
+) -> Iterator[tuple[np.ndarray, Tensor]]:
+    """Whatever a correction gives is normalised here, so it is a whole distribution before any target is seen."""
+    size = tile_size(log_probs.device)
+    for at in range(0, len(positions), size):
+        log_q = log_probs[send(torch.from_numpy(rows[at : at + size]), log_probs.device)]
+        for correction in corrections:
+            log_q = correction.correct(log_q, positions[at : at + size]).log_softmax(1)
+        yield positions[at : at + size], log_q
+
+
+def tile_size(device: torch.device) -> int:
+    return 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
+
+
+class CorrectedStages(Stages):
+    """Applies the run's corrections, lets them learn between stages, and stops them in time."""
+
+    def __init__(self, evaluator: Any, tokens: np.ndarray, kinds: Iterable[type[Correction]]) -> None:
+        job = evaluator.job
+        super().__init__(len(tokens) - 1, job.world)
         self.log = job.log
-        self.budget = inner.budget
-        self.unmixed = torch.zeros_like(self.nats)
-        self.windows_per_target = inner.frozen_windows(tokens) / len(self.nats)
+        self.budget = evaluator.budget  # Its clock starts here, and so covers the setup.
+        self.edges = document_edges(tokens, evaluator.model.bos_id)
+        self.ranges = plan_stages(job.cfg, self.edges)
+        self.windows_per_target = evaluator.frozen_windows(tokens) / (len(tokens) - 1)
         self.mixed = self.passed_over = 0  # Targets of this rank.
-        self.steps = 0  # That the mixer has taken.
+        self.steps = 0
         self.seconds = {"setup": 0.0, "mixing": 0.0, "learning": 0.0}
         with self.timed("setup"):
-            self.mixer = Mixer(job, tokens, inner.model.bos_id)
-        self.stages = self.mixer.stages
+            self.corrections = [kind(job, tokens[:-1], self.edges) for kind in kinds]
+        self.planned_steps = sum(sum(correction.steps.values()) for correction in self.corrections)
 
     @contextmanager
     def timed(self, part: str) -> Iterator[None]:
@@ -1818,8 +2120,8 @@ class MixedScorecard(Scorecard):
         self.seconds[part] += self.world.now() - start
 
     def share(self, windows: list[Window], stage: range) -> list[Window]:
-        """Whole documents, since the counts run along each. A target keeps the context that it has unmixed."""
-        cuts = next_edges(self.mixer.edges, np.linspace(stage.start, stage.stop, self.world.size + 1))
+        """Whole documents, since counts run along each. A target keeps the context that it has unmixed."""
+        cuts = next_edges(self.edges, np.linspace(stage.start, stage.stop, self.world.size + 1))
         low, high = cuts[self.world.rank : self.world.rank + 2]
         touching = (window for window in windows if window.first < high and low < min(window.end, high))
         return [Window(start, max(first, low), min(end, high)) for start, first, end in touching]
@@ -1832,127 +2134,79 @@ class MixedScorecard(Scorecard):
         return min(owed, self.budget.limit / 4)  # The first, small batches make for a wild estimate.
 
     def in_time(self, reserve: float) -> bool:
-        """Counts with a gap would mislead, so a mixer that has stopped stays so."""
-        return not self.passed_over and self.budget.allows_step(self.targets_left() * self.windows_per_target, reserve)
+        """Counts with a gap would mislead, so corrections that have stopped stay so."""
+        windows = self.targets_left() * self.windows_per_target
+        return not self.passed_over and self.budget.allows_step(windows, reserve)
 
-    def add(self, prediction: Prediction, windows: Sequence[Window], skipped: int = 0) -> None:
-        super().add(prediction, windows, skipped)
-        assert prediction.log_probs is not None
-        length = prediction.log_probs.size(1)
-        positions = np.concatenate([np.arange(first, end) for _, first, end in windows])
-        shifts = [row * length - skipped - window.start for row, window in enumerate(windows)]
-        rows = positions + np.repeat(shifts, [end - first for _, first, end in windows])  # In the flattened batch.
-        where = send(torch.from_numpy(positions), self.world.device)
-        self.unmixed[where] = self.nats[where]
+    def corrected(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> Iterator[tuple[Any, Tensor]]:
         if self.in_time(reserve=0):
             with self.timed("mixing"):
-                self.nats[where] = self.mixer.score(prediction.log_probs.flatten(0, 1), rows, positions)
+                yield from corrected_tiles(self.corrections, log_probs, rows, positions)
             self.mixed += len(positions)
         else:
             self.passed_over += len(positions)
 
-    def end_stage(self, stage: range) -> None:
-        """Every loss of the stage is entered by now, on every rank, and only now may the mixer learn from them."""
-        if stage is not self.stages[-1] and self.world.gather_numbers(self.in_time(self.seconds_owed())).all():
-            with self.timed("learning"):
-                for _ in self.mixer.learn(stage):
-                    self.steps += 1
-                    if not self.in_time(self.seconds_owed()):
-                        break
+    def learn(self, stage: range, targets: np.ndarray) -> None:
+        for correction in self.corrections if stage is not self.ranges[-1] else ():
+            if self.world.gather_numbers(self.in_time(self.seconds_owed())).all():
+                with self.timed("learning"):
+                    for _ in correction.learn(stage, targets):
+                        self.steps += 1
+                        if not self.in_time(self.seconds_owed()):
+                            break
 
-    def close(self) -> Tensor:
-        self.world.sum(self.unmixed)
+    def report(self) -> None:
+        log = self.log
         passed_over = int(self.world.gather_numbers(self.passed_over).sum())
-        skipped = int(self.world.largest(sum(self.mixer.steps.values()) - self.steps))
+        skipped = int(self.world.largest(max(0, self.planned_steps - self.steps)))
         times = " ".join(f"{part}:{seconds:.1f}s" for part, seconds in self.seconds.items())
-        self.log(f"mixer: stages:{len(self.stages)} steps:{self.steps} {times}")
+        log(f"mixer: stages:{len(self.ranges)} steps:{self.steps} {times}")
         if passed_over or skipped:
-            self.log.caution(
+            log.caution(
                 f"the mixer stopped early to meet MAX_EVAL_SECONDS: {skipped} steps were not taken, "
                 f"and {passed_over} targets were scored without it."
             )
-        elif not self.steps:
-            self.log.caution("the mixer never learned: no document starts after MIXER_LEARN_AT. Lower that.")
-        return super().close()
-
-
-class Mixed(Evaluator):
-    """The run's evaluation, with the mixer between the model's distributions and the score."""
-
-    label = "mixer"
-    remedy = "It will stop adapting and mixing early. Lower MIXER_CANDIDATES"
-    graphs = Lora.graphs + 1
-
-    def __init__(self, job: Job, model: GPT) -> None:
-        super().__init__(job, model)
-        self.inner: Any = EVALUATORS[model_mode(job.cfg)](job, model, distributions=True)
-
-    @staticmethod
-    def fault(cfg: Config) -> str:
-        if model_mode(cfg) == "sgd":
-            return "the mixer needs each document on one rank, and TTT_MODE=sgd splits them. Set TTT_MODE=lora."
-        if min(cfg.mixer_learn_at, default=0) < 1:
-            return "MIXER_LEARN_AT must list counts of targets, each at least 1."
-        return EVALUATORS[model_mode(cfg)].fault(cfg)
-
-    def scorecard(self, tokens: np.ndarray) -> Scorecard:
-        return MixedScorecard(self.inner, tokens)
-
-    def score(self, card: Scorecard) -> int:
-        return self.inner.score(card)
-
-    def stages(self, tokens: np.ndarray) -> list[range]:
-        return plan_stages(self.cfg, document_edges(tokens, self.model.bos_id))
-
-    def work(self, tokens: np.ndarray, stages: Sequence[range] = ()) -> float:
-        parts = (tokens[stage.start : stage.stop + 1] for stage in stages or self.stages(tokens))
-        timed_batch = self.inner.frozen.rows * self.inner.frozen.length
-        return timed_batch + sum(map(self.inner.work, parts))
-
-    def projection(self, rehearsed: Any, seconds: float, val: np.ndarray) -> float:
-        """The model's time follows its work, the mixing the targets, and the learning the steps."""
-        setup, mixing, learning = rehearsed.seconds.values()
-        model = (seconds - setup - mixing - learning) * self.work(val) / self.work(rehearsed.tokens, rehearsed.stages)
-        _, steps = plan_learning(self.cfg, self.stages(val))
-        mixing *= len(val) / self.job.world.size / max(1, rehearsed.mixed)
-        learning *= sum(steps.values()) / max(1, rehearsed.steps)
-        return model + setup + mixing + learning
-
-    def rehearsal_tokens(self) -> np.ndarray:
-        """A first document to learn from, and then the evaluation's own text."""
-        bos_id = self.model.bos_id
-        opening = random_tokens(self.cfg, bos_id, MIXER_SPAN, 0)
-        return np.r_[opening, max(bos_id, 0), self.inner.rehearsal_tokens()[1:]]
-
-    def scoring_graph(self) -> ScoringGraph:
-        tokens = random_tokens(self.cfg, self.model.bos_id, 3, 0)
-        batch = make_batch(*cut_sequences(tokens[None], 2), self.model.mask_id, self.job.world.device)
-        with torch.no_grad():
-            ours, _ = token_distributions(self.model, batch, Pass())
-            differ = (ours - token_losses(self.model, batch, Pass())).abs().max() > LEAK_TOLERANCE
-        need(not differ, "`token_losses` was edited. Make the same edit in `token_distributions`, for the mixer.")
-        return self.inner.scoring_graph()
+        elif len(self.ranges) == 1:
+            log.caution("the mixer never learned: no document starts after MIXER_LEARN_AT. Lower that.")
 
 
 FROZEN: dict[str, type[Plain]] = {"plain": Plain, "sliding": Sliding, "stream": Stream}  # By EVAL_MODE.
-EVALUATORS: dict[str, type[Evaluator]] = {**FROZEN, "sgd": Sgd, "lora": Lora, "mixer": Mixed}  # And by TTT_MODE.
+EVALUATORS: dict[str, type[Evaluator]] = {**FROZEN, "sgd": Sgd, "lora": Lora}  # And by TTT_MODE.
 
 
 def model_mode(cfg: Config) -> str:
     return cfg.ttt_mode if cfg.ttt_enabled else cfg.eval_mode
 
 
+def chosen_corrections(cfg: Config) -> dict[str, type[Correction]]:
+    return {name: kind for name, kind in CORRECTIONS.items() if kind.is_on(cfg)}
+
+
 def final_mode(cfg: Config) -> str:
-    return "mixer" if cfg.mixer_enabled else model_mode(cfg)
+    """A key of EVALUATORS; or the last correction's name, for the model's mode and then all of them."""
+    return [model_mode(cfg), *chosen_corrections(cfg)][-1]
 
 
 def reported_modes(cfg: Config) -> list[str]:
     return list(dict.fromkeys(["plain", final_mode(cfg)]))
 
 
-def filled_scorecard(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Scorecard:
-    evaluator = EVALUATORS[mode](job, model)
-    card = evaluator.scorecard(tokens)
+def mode_label(mode: str) -> str:
+    return EVALUATORS[mode].label if mode in EVALUATORS else mode
+
+
+def evaluator_for(job: Job, model: GPT, mode: str, distributions: bool = False) -> Evaluator:
+    if mode in CORRECTIONS:
+        return EVALUATORS[model_mode(job.cfg)](job, model, distributions=True)
+    return EVALUATORS[mode](job, model, distributions)
+
+
+def filled_scorecard(job: Job, model: GPT, tokens: np.ndarray, mode: str, kind: type[Scorecard] = Scorecard) -> Any:
+    evaluator = evaluator_for(job, model, mode, distributions=kind is not Scorecard)
+    stages = None
+    if mode in CORRECTIONS:
+        stages = CorrectedStages(evaluator, tokens, chosen_corrections(job.cfg).values())
+    card = kind(tokens, job.world, stages)
     if frozen := evaluator.score(card):
         job.log.caution(f"stopped adapting to meet MAX_EVAL_SECONDS: {frozen} targets were scored frozen.")
     card.close()
@@ -1960,7 +2214,7 @@ def filled_scorecard(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Sco
 
 
 def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor:
-    """The nats of every target, on every rank. `mode` is a key of EVALUATORS."""
+    """The nats of every target, on every rank."""
     return filled_scorecard(job, model, tokens, mode).nats
 
 
@@ -1974,7 +2228,7 @@ def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
     start = job.world.now()
     card = filled_scorecard(job, model, data.val, mode)
     seconds = job.world.now() - start
-    unmixed = summed_score(card.unmixed, data, mode, seconds) if isinstance(card, MixedScorecard) else None
+    unmixed = summed_score(card.unmixed, data, mode, seconds) if mode in CORRECTIONS else None
     return summed_score(card.nats, data, mode, seconds)._replace(unmixed=unmixed)
 
 
@@ -1983,12 +2237,11 @@ def evaluate(job: Job, model: GPT, data: Dataset, mode: str) -> Score:
 # and what followed the present context before, and let a tiny network turn that into a correction. It is given the
 # model's distributions and the tokens, and nothing else. Where each rule of the challenge is kept:
 #   Causal        `Tallies.weights` and `Matches.find` admit only positions s < t, whose targets are inputs by t.
-#   Normalised    `Mixer.score_tile` takes a softmax over the whole vocabulary, and then looks up the target.
+#   Normalised    `corrected_tiles` takes a softmax over the whole vocabulary, and then `Scorecard` looks up the target.
 #   Score first   The network is fixed within a stage. `Mixer.learn` reads only stages that are wholly scored.
 #   Stream order  A stage is a run of documents in the order of the stream.
 # Shapes: N positions of a tile, K candidates, L lookups, M matches of each.
 
-MIXER_SPAN = 1024  # Tokens that stand in for a document in data that marks none.
 MIXER_BATCH = 256  # Targets in a step.
 DECAYS = (0, 1 / 128, 1 / 16)  # A tally weighs position s by exp(-decay * (t - s)).
 DOCUMENT_ORDERS = (1, 2)  # Lengths of the contexts that are looked up in the document so far.
@@ -1996,28 +2249,6 @@ STORE_ORDERS = (1, 2, 3, 6)  # And in earlier documents.
 MATCHES = 32  # The latest ones that a lookup returns.
 HISTORY = 16  # Last tokens by which a match is compared with the present.
 POSITIONS = 2**28  # The low bits of a key of the index hold a position, and the rest a context's hash.
-
-
-def document_edges(tokens: np.ndarray, bos_id: int) -> np.ndarray:
-    """The first target of each document, and then the number of targets."""
-    targets = len(tokens) - 1
-    need(targets < POSITIONS, f"the mixer takes fewer than {POSITIONS} validation tokens. Set MIXER_ENABLED=0.")
-    starts = np.flatnonzero(tokens == bos_id) if bos_id >= 0 else np.arange(0, targets, MIXER_SPAN)
-    return np.unique(np.r_[0, starts, targets])
-
-
-def document_starts(edges: np.ndarray, positions: np.ndarray) -> np.ndarray:
-    return edges[edges.searchsorted(positions, side="right") - 1]
-
-
-def next_edges(edges: np.ndarray, positions: Iterable[float]) -> list[int]:
-    return edges[edges.searchsorted([min(position, int(edges[-1])) for position in positions])].tolist()
-
-
-def plan_stages(cfg: Config, edges: np.ndarray) -> list[range]:
-    """The runs of targets between which the mixer learns."""
-    ends = sorted(set(next_edges(edges, [0, *cfg.mixer_learn_at, math.inf])))
-    return [range(first, end) for first, end in itertools.pairwise(ends)]
 
 
 def plan_learning(cfg: Config, stages: list[range]) -> tuple[np.ndarray, dict[range, int]]:
@@ -2038,7 +2269,7 @@ class Tallies:
         self.edges = edges
         self.upload = upload
         self.decays = upload(np.array(DECAYS, np.float32))[:, None, None]
-        self.carried: dict[int, tuple[int, Tensor]] = {}  # By open document: its last position, and the sums with it.
+        self.carried: dict[int, tuple[Tensor, Tensor]] = {}  # By open document: its last position's sums and log_p.
 
     def weights(self, queries: np.ndarray, sources: Any) -> Tensor:
         """[decays, queries, sources], and zero unless the source is earlier in the query's own document."""
@@ -2046,25 +2277,33 @@ class Tallies:
         s = self.upload(sources)
         return torch.where((start <= s) & (s < t), torch.exp(self.decays * (s - t)), 0)
 
-    def advance(self, positions: np.ndarray, values: Tensor) -> Tensor:
-        """The sums [decays, N, any] of values [N, any] before each position."""
-        sums = self.weights(positions, positions) @ values
+    def advance(self, positions: np.ndarray, log_p: Tensor, inputs: Tensor) -> Tensor:
+        """Before each position, [decays, N, 3, V]: how often each token was expected, came, and its loss when it did.
+
+        A row learns what came after the position before it from its own input, so no target is needed.
+        """
         starts = document_starts(self.edges, positions)
+        resumed = [row for row in np.flatnonzero(np.diff(starts, prepend=-1)) if starts[row] in self.carried]
+        carried = [self.carried.pop(starts[row]) for row in resumed]
+        before = log_p.roll(1, 0)
+        if resumed:
+            before[self.upload(resumed)] = torch.stack([last for _, last in carried])
+        came = torch.zeros_like(before).scatter_(1, inputs[:, None], 1.0)
+        sums = self.weights(positions, positions - 1) @ torch.cat([before.exp(), came, -before * came], 1)
+        if resumed:
+            sums.baddbmm_(self.weights(positions, positions[resumed] - 1), torch.stack([old for old, _ in carried], 1))
         last_rows = np.flatnonzero(np.diff(starts, append=-1))
-        if carried := [self.carried.pop(start) for start in starts[last_rows] if start in self.carried]:
-            sources, earlier = zip(*carried)
-            sums.baddbmm_(self.weights(positions, sources), torch.stack(earlier, 1))
         still_open = last_rows[document_starts(self.edges, positions[last_rows] + 1) == starts[last_rows]]
         rows = self.upload(still_open)
-        totals = (sums[:, rows] + values[rows]).unbind(1)
-        self.carried.update(zip(starts[still_open], zip(positions[still_open], totals)))
-        return sums
+        self.carried.update(zip(starts[still_open], zip(sums[:, rows].unbind(1), log_p[rows])))
+        return sums.unflatten(2, (3, -1))
 
 
 class Matches:
     """Finds the latest earlier positions that end in the same few tokens as the present one."""
 
     def __init__(self, tokens: Tensor, orders: Sequence[int]) -> None:
+        need(len(tokens) < POSITIONS, f"the mixer takes fewer than {POSITIONS} validation tokens. Set MIXER_ENABLED=0.")
         device = tokens.device
         self.histories = F.pad(tokens, (HISTORY - 1, 0)).unfold(0, HISTORY, 1)  # Row t ends in token t.
         self.in_store = torch.arange(len(orders), device=device)[:, None] >= len(DOCUMENT_ORDERS)
@@ -2145,88 +2384,82 @@ class MixerNetwork(nn.Module):
         return hidden @ self.down + 0.3 * (features @ self.direct)
 
 
-class Mixer:
-    """Scores the targets of one stream, stage by stage. Each document must be scored in order, and by one rank."""
-
-    def __init__(self, job: Job, tokens: np.ndarray, bos_id: int) -> None:
-        cfg = self.cfg = job.cfg
-        self.world = job.world
+class Mixer(Correction):
+    def __init__(self, job: Job, inputs: np.ndarray, edges: np.ndarray) -> None:
+        super().__init__(job, inputs, edges)
+        cfg = job.cfg
         device = job.world.device
-        self.tile = 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
+        self.upload = job.world.upload
         self.candidates = min(cfg.mixer_candidates, cfg.vocab_size or cfg.mixer_candidates)
-        self.edges = document_edges(tokens, bos_id)
-        self.stages = plan_stages(cfg, self.edges)
-        self.kept, self.steps = plan_learning(cfg, self.stages)
-        self.tokens = self.upload(tokens.astype(np.int32)).long()
-        self.tallies = Tallies(self.edges, self.upload)
-        self.matches = Matches(self.tokens, DOCUMENT_ORDERS + STORE_ORDERS * cfg.mixer_store)
+        self.kept, self.steps = plan_learning(cfg, plan_stages(cfg, edges))
+        self.tallies = Tallies(edges, self.upload)
+        self.matches = Matches(self.inputs, DOCUMENT_ORDERS + STORE_ORDERS * cfg.mixer_store)
         features, context = self.evidence_sizes()
         with torch.random.fork_rng(devices=[]):
             torch.default_generator.manual_seed(cfg.seed)
             self.network = MixerNetwork(features, context, cfg.mixer_width).to(device)
         self.adam = torch.optim.AdamW(self.network.parameters(), betas=(0.9, 0.99), weight_decay=0.1, fused=True)
-        # For each kept target: the evidence, the model's logits of the candidates and of all else, and which came.
-        shapes = [(self.candidates, features), (context,), (self.candidates + 1,), (self.candidates + 1,)]
+        # For each kept position: the evidence, the model's logits of the candidates and of all else, and their ids.
+        shapes = [(self.candidates, features), (context,), (self.candidates + 1,)]
         self.lessons = [torch.zeros(len(self.kept), *shape, dtype=torch.half, device=device) for shape in shapes]
+        self.lessons.append(torch.zeros(len(self.kept), self.candidates, dtype=torch.int32, device=device))
+        self.answers = self.inputs.new_zeros(len(self.kept))  # Once it is scored: which of those logits came.
+
+    @staticmethod
+    def is_on(cfg: Config) -> bool:
+        return cfg.mixer_enabled
 
     def evidence_sizes(self) -> tuple[int, int]:
         lookups = len(self.matches.index)
         return 2 + 2 * len(DECAYS) + 2 * lookups, 2 + lookups
 
-    def upload(self, values: Any) -> Tensor:
-        return send(torch.from_numpy(np.asarray(values)), self.world.device)
-
     @torch.no_grad()
-    def score(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> Tensor:
-        """The nats at these positions, whose distributions are these rows of log_probs [any, V]."""
-        tiles = [slice(at, at + self.tile) for at in range(0, len(positions), self.tile)]
-        return torch.cat([self.score_tile(log_probs[self.upload(rows[tile])], positions[tile]) for tile in tiles])
-
-    def score_tile(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
+    def correct(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
         candidates, evidence = self.observe(log_p, positions)
-        log_q = log_p.scatter_add(1, candidates, self.network(*evidence)).log_softmax(1)
-        targets = self.tokens[self.upload(positions + 1), None]
-        self.keep(positions, evidence, log_p.gather(1, candidates), candidates == targets)
-        return -log_q.gather(1, targets)[:, 0]
+        self.keep(positions, evidence, log_p.gather(1, candidates), candidates)
+        return log_p.scatter_add(1, candidates, self.network(*evidence))
 
     def observe(self, log_p: Tensor, positions: np.ndarray) -> tuple[Tensor, Evidence]:
-        """The candidates and their evidence. A position's target counts only towards those of later positions."""
+        """The candidates and their evidence."""
         t, start = self.upload([positions, document_starts(self.edges, positions)])
-        p = log_p.exp()
-        came = torch.zeros_like(p).scatter_(1, self.tokens[t + 1, None], 1.0)
-        tallies = self.tallies.advance(positions, torch.cat([p, came, -log_p * came], 1)).unflatten(2, (3, -1))
+        tallies = self.tallies.advance(positions, log_p, self.inputs[t])
         s, found = self.matches.find(t, start)
-        followers = self.tokens[s + 1] * found
-        candidates = nominate(p, tallies, followers, found, self.candidates)
+        followers = self.inputs[(s + 1).minimum(t[:, None])] * found  # No lookup can reach past the present input.
+        candidates = nominate(log_p.exp(), tallies, followers, found, self.candidates)
         own = model_evidence(log_p, candidates, t - start)
         matched = match_features(followers, found, self.matches.likeness(t, s), candidates)
         features = torch.cat([own.features, tally_features(tallies, candidates), matched], 2)
         return candidates, Evidence(features, torch.cat([own.context, 0.5 * found.sum(2).log1p().T], 1))
 
-    def keep(self, positions: np.ndarray, evidence: Evidence, log_p: Tensor, came: Tensor) -> None:
-        """Note what `learn` will need of these targets, if they are in its sample."""
+    def keep(self, positions: np.ndarray, evidence: Evidence, log_p: Tensor, candidates: Tensor) -> None:
+        """Note what `learn` will need of these positions, if they are in its sample."""
         slots = self.kept.searchsorted(positions)
         rows = np.flatnonzero(self.kept.searchsorted(positions, side="right") > slots)
         if len(rows):
             rest = (1 - log_p.exp().sum(1, keepdim=True)).clamp_min(1e-6).log()
-            lesson = [*evidence, torch.cat([log_p, rest], 1), torch.cat([came, ~came.any(1, keepdim=True)], 1)]
             row, slot = self.upload([rows, slots[rows]])
-            for table, part in zip(self.lessons, lesson):
-                table[slot] = part[row].half()
+            for table, part in zip(self.lessons, [*evidence, torch.cat([log_p, rest], 1), candidates]):
+                table[slot] = part[row].to(table.dtype)
 
-    def learn(self, stage: range) -> Iterator[None]:
-        """Pool the lessons of a stage that is scored. Then take steps on all so far, the same on every rank."""
+    def learn(self, stage: range, targets: np.ndarray) -> Iterator[None]:
+        """Pool the stage's lessons. Then take steps on all so far, the same on every rank."""
         first, end = self.kept.searchsorted([stage.start, stage.stop])
         for table in self.lessons:
             self.world.sum(table[first:end])
+        *tables, candidates = self.lessons
+        came = candidates[first:end] == self.upload(targets[self.kept[first:end] - stage.start].astype(int))[:, None]
+        self.answers[first:end] = torch.where(came.any(1), came.int().argmax(1), self.candidates)
         batches = np.random.default_rng([self.cfg.seed, end]).integers(end, size=(self.steps[stage], MIXER_BATCH))
         for step, rows in enumerate(self.upload(batches)):
-            features, context, log_p, came = (table[rows].float() for table in self.lessons)
+            features, context, log_p = (table[rows].float() for table in tables)
             self.adam.param_groups[0]["lr"] = self.cfg.mixer_lr * min((step + 1) / 10, 1 - step / len(batches))
-            F.cross_entropy(log_p + F.pad(self.network(features, context), (0, 1)), came).backward()
+            F.cross_entropy(log_p + F.pad(self.network(features, context), (0, 1)), self.answers[rows]).backward()
             self.adam.step()
             self.adam.zero_grad()
             yield
+
+
+CORRECTIONS: dict[str, type[Correction]] = {"mixer": Mixer}  # In their order, by their names in the log.
 
 
 # ---- Export ----------------------------------------------------------------------------------------------------------
@@ -2309,13 +2542,14 @@ def gradient_curvature(
     """G and H, sums of D D^T and D^T D over gradients D. That needs no hook and suits tied and looped weights."""
     curvature = Curvature()
     for name, weight in matrices.items():
-        m, n = weight.shape
-        curvature[name] = [weight.new_zeros(m) if name in tables else weight.new_zeros(m, m), weight.new_zeros(n, n)]
+        m, n = weight.flatten(0, -2).shape
+        is_diagonal = name in tables or weight.ndim > 2  # A stack has too many rows for more.
+        curvature[name] = [weight.new_zeros(m) if is_diagonal else weight.new_zeros(m, m), weight.new_zeros(n, n)]
     for loss in losses:
         grads = torch.autograd.grad(loss.sum() / loss.numel() ** 0.5, list(matrices.values()), materialize_grads=True)
         for (rows, columns), grad in zip(curvature.values(), grads):
-            add_outer_product(rows, grad)
-            add_outer_product(columns, grad.T)
+            add_outer_product(rows, grad.flatten(0, -2))
+            add_outer_product(columns, grad.flatten(0, -2).T)
     return curvature
 
 
@@ -2465,7 +2699,6 @@ def round_gptq(weight: Tensor, steps: Tensor, levels: float, lower: Tensor) -> T
 class RowCoder:
     """EXPORT=int6: a step for each row, GPTQ where there is curvature, and Huffman coding."""
 
-    has_grid = True  # Known before the model is finished, so that late QAT can train on it.
     offset = None
 
     @staticmethod
@@ -2694,8 +2927,6 @@ def decode_factors(coder: Any, heads: bytes, counts: Sequence[int]) -> list[np.n
 class TrellisCoder:
     """EXPORT=trellis: steps that give every weight's last bit the same worth, trellis rounding, and ANS coding."""
 
-    has_grid = False  # Its steps come from the curvature of the finished model.
-
     @staticmethod
     def curvature(model: GPT, passes: Iterable[Tensor]) -> Curvature:
         levels = export_levels(model)
@@ -2824,7 +3055,7 @@ def read_artifact(path: Path) -> Json:
         claimed = sum(math.prod(max(1, abs(n)) for n in shape) for _, shape, _, _ in tensors)
         need(claimed <= min(2**31, 2**22 + 1024 * len(raw)), f"{path} claims an absurd {claimed} weights.")
         for name, shape, kind, size in tensors:
-            values = DECODERS[kind](raw[at : at + size], shape)
+            values = DECODERS[kind](raw[at : at + size], [math.prod(shape[:-1]), math.prod(shape[-1:])])
             at = at + size
             saved["weights"][name] = torch.from_numpy(np.ascontiguousarray(values, np.float32)).view(shape)
         checksum = digest([fingerprint(weight.numpy()) for weight in saved["weights"].values()])[:16]
@@ -2885,7 +3116,8 @@ class Exporter:
         self.coders: dict[str, Coder] = {}
         mine = self.names[job.world.rank :: job.world.size]
         for name in mine:
-            self.coders[name] = self.method(weights[name].to(job.world.device), curvature.pop(name, None), levels[name])
+            matrix = weights[name].flatten(0, -2).to(job.world.device)  # A stack is rounded as one tall matrix.
+            self.coders[name] = self.method(matrix, curvature.pop(name, None), levels[name])
             job.log.progress("factorising", len(self.coders) / len(mine))
         self.offset = self._mean_offset()
 
@@ -2960,7 +3192,9 @@ def smallest_artifact(model: GPT) -> int:
     """Bytes that either method can always meet: 1.5 bits a matrix weight, with all that is stored beside them."""
     total = 1024.0
     for weight, levels in zip(saved_weights(model).values(), export_levels(model).values()):
-        total += 16 + (weight.numel() * 1.5 / 8 + sum(weight.shape) + 64 if levels else 2 * weight.numel())
+        total += 16 + (
+            weight.numel() * 1.5 / 8 + sum(weight.flatten(0, -2).shape) + 64 if levels else 2 * weight.numel()
+        )
     return int(total)
 
 
@@ -3445,9 +3679,49 @@ def fused_mlp(x: Tensor, up: Linear, down: Linear, activation: str, slope: float
     return FusedMLP.apply(x.flatten(0, 1), *weights, activation == "silu", slope).view_as(x)
 
 
-KERNELS: dict[str, Callable[..., Any]] = {"qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp}
+def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
+    """Apply a function a few rows at a time. The compiler needs no such help: it fuses the float32 values away."""
+    if torch.compiler.is_compiling():
+        return function(*tensors)
+    rows = max(1, (2**24 if tensors[0].is_cuda else 2**18) // tensors[0].size(1))
+    return torch.cat([function(*piece) for piece in zip(*(tensor.split(rows) for tensor in tensors))])
+
+
+class SoftcapLoss(torch.autograd.Function):
+    """`cross_entropy` on logits [tokens, V], which keeps them only in their own narrow type."""
+
+    @staticmethod
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+        def log_total(piece: Tensor) -> Tensor:
+            z = softcap(piece, cap)
+            return z.exp().sum(1).log() if 0 < cap < 70 else z.logsumexp(1)  # No overflow, so no pass for the maximum.
+
+        log_totals = in_pieces(log_total, logits)
+        ctx.save_for_backward(logits, targets, log_totals)
+        ctx.cap = cap
+        return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
+        def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
+            z = softcap(logits, ctx.cap)
+            is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
+            surprise = ((z - log_totals[:, None]).exp() - is_target.float()) * grad[:, None]
+            return (surprise * (1 - z * z / ctx.cap**2) if ctx.cap else surprise).to(logits.dtype)
+
+        return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
+
+
+def fused_loss(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
+    losses = SoftcapLoss.apply(logits.flatten(0, 1), targets.flatten().clamp_min(0), cap)
+    return losses.view_as(targets).masked_fill(targets < 0, 0)
+
+
+KERNELS: dict[str, Callable[..., Any]] = {
+    "qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp, "loss": fused_loss,
+}  # fmt: skip
 # For each kernel, `plain_digest` of the code that it was written for. Once it has your edit too, put the new one here.
-WRITTEN_FOR = {"qkv": "36f27d07", "heads": "cf92e51f", "xsa": "49e66a17", "mlp": "37732377"}
+WRITTEN_FOR = {"qkv": "36f27d07", "heads": "cf92e51f", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7"}
 
 
 def code_outline(value: Any) -> Any:
@@ -3504,18 +3778,21 @@ def sample_arguments(
     heads = cfg.num_heads
     groups = cfg.num_kv_heads
     width = cfg._head_dim
+    ids = cfg.vocab_size or 1024
+    cap = cfg.logit_softcap
     calls = {
         "qkv": lambda: (noise(cfg.model_dim), attn.q, attn.k, attn.v),
         "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotary_table(cfg)[:, :length].to(device)),
         "xsa": lambda: (noise(heads, width), noise(groups, width), noise(heads)),
         "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.activation, mlp.slope, block.mlp_scale),
+        "loss": lambda: (noise(ids), torch.arange(-1, rows * length - 1).view(rows, -1).fmod(ids).to(device), cap),
     }
     return calls[name]()
 
 
 def probe_kernel(name: str, cfg: Config, device: torch.device, compiles: bool = False) -> str:
     """Why a kernel cannot stand in for its plain form here, or "" if it can."""
-    if name != "qkv" and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
+    if name not in ("qkv", "loss") and device.type != "cuda" and not os.environ.get("TRITON_INTERPRET"):
         return "it needs a GPU"
     # An odd shape reaches a kernel's edges. Late positions and large values test its range.
     samples = (3, min(67, cfg.train_seq_len), 1), (1, max(*cfg._share_lengths, cfg.eval_seq_len), 8)
@@ -3599,47 +3876,6 @@ def choose_kernels(job: Job) -> list[str]:
             chosen += [name for name in undecided if is_current(job, name) and wins_trial(job, name)]
     job.log(f"kernels:{','.join(chosen) or 'none'}")
     return chosen
-
-
-# The loss needs no kernel, but its plain form would keep float32 logits for the backward pass.
-
-
-def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
-    """Apply a function a few rows at a time. The compiler needs no such help: it fuses the float32 values away."""
-    if torch.compiler.is_compiling():
-        return function(*tensors)
-    rows = max(1, (2**24 if tensors[0].is_cuda else 2**18) // tensors[0].size(1))
-    return torch.cat([function(*piece) for piece in zip(*(tensor.split(rows) for tensor in tensors))])
-
-
-class SoftcapLoss(torch.autograd.Function):
-    """Cross-entropy of softcapped logits [tokens, V] that keeps them only in their own narrow type."""
-
-    @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-        def log_total(piece: Tensor) -> Tensor:
-            z = softcap(piece, cap)
-            return z.exp().sum(1).log() if 0 < cap < 70 else z.logsumexp(1)  # No overflow, so no pass for the maximum.
-
-        log_totals = in_pieces(log_total, logits)
-        ctx.save_for_backward(logits, targets, log_totals)
-        ctx.cap = cap
-        return log_totals - softcap(logits.gather(1, targets[:, None])[:, 0], cap)
-
-    @staticmethod
-    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, None]:
-        def gradient(logits: Tensor, targets: Tensor, log_totals: Tensor, grad: Tensor) -> Tensor:
-            z = softcap(logits, ctx.cap)
-            is_target = torch.arange(z.size(1), device=z.device) == targets[:, None]
-            surprise = ((z - log_totals[:, None]).exp() - is_target.float()) * grad[:, None]
-            return (surprise * (1 - z * z / ctx.cap**2) if ctx.cap else surprise).to(logits.dtype)
-
-        return in_pieces(gradient, *ctx.saved_tensors, grads[0]), None, None
-
-
-def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
-    losses = SoftcapLoss.apply(logits.flatten(0, 1), targets.flatten().clamp_min(0), cap)
-    return losses.view_as(targets).masked_fill(targets < 0, 0)
 
 
 # ---- Data ------------------------------------------------------------------------------------------------------------
@@ -3866,14 +4102,6 @@ def judge_pairing(tokenizer: Tokenizer, val: np.ndarray, train_sample: np.ndarra
     return pairing
 
 
-def meta_bytes(path: Path, tokens: np.ndarray) -> int:
-    """The bytes that a .meta.npz table claims for these targets."""
-    with reading(path, "a .meta.npz byte table (TOKENIZER_META_PATH)"), np.load(path) as meta:
-        tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
-        base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
-        return int(Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
-
-
 def fuse_case_tokens(tokens: np.ndarray, space_id: int, sizes: np.ndarray | None = None) -> tuple[np.ndarray, Any]:
     """Make one token of a space and the case marker after it. It takes ids 8 to 10, control bytes that text lacks."""
     spaces = np.flatnonzero(tokens[:-1] == space_id)
@@ -3965,14 +4193,16 @@ class Dataset:
             self._check_ids(path, sample_shard(path, self.lengths[path]))
         if missing := missing_shards(val):
             log.caution(f"{folder} lacks {missing[0]}, so the score covers only part of the validation set. {REFETCH}")
-        self.val = np.concatenate([self._check_ids(path, self._read(path)) for path in val])
+        self.val_paths = val
+        self.val = self.stored_validation()
         need(  # Ids from a smaller vocabulary are all in range, and would be credited with other pieces' bytes.
             len(self.val) < 100_000 or self.val.max() >= self.tokenizer.vocab_size // 2,
             f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
         )
         self._check_pairing(cfg, log)
         self.val_bytes = self._count_bytes(sidecars, log)
-        self._report_meta(cfg, log)
+        if cfg.tokenizer_meta_path:
+            log.warn("TOKENIZER_META_PATH is not used: bytes come from the tokenizer. `golf data audit` checks it.")
         unfused = self.val
         self.val = self._fuse(self.val)
         self.fused_share = len(self.val) / len(unfused)  # Tokens that the model reads for each one in a shard.
@@ -3988,7 +4218,7 @@ class Dataset:
         built_with = self.manifest.get("tokenizer", {}).get("sha256", tokenizer.sha256)
         need(cfg.vocab_size in (0, size), f"VOCAB_SIZE={cfg.vocab_size}, but {path} has {size} ids.")
         need(built_with == tokenizer.sha256, f"{self.folder} was not built with {path}. Unset TOKENIZER_PATH.")
-        by_document = cfg.doc_mask or EVALUATORS[model_mode(cfg)].needs_documents
+        by_document = cfg.doc_mask or (cfg.ttt_enabled and cfg.ttt_mode == "lora")
         need(tokenizer.bos_id >= 0 or not by_document, f"{path} marks no documents. Set DOC_MASK=0 and TTT_MODE=sgd.")
         return tokenizer
 
@@ -4021,17 +4251,6 @@ class Dataset:
             need(total <= 1.001 * source, f"{self.folder} counts {total} validation bytes in {source} bytes of text.")
         return total
 
-    def _report_meta(self, cfg: Config, log: Log) -> None:
-        path = Path(cfg.tokenizer_meta_path or self.tokenizer_path.with_suffix(".meta.npz"))
-        if cfg.tokenizer_meta_path or path.exists():
-            claimed = meta_bytes(path, self.val)
-            error = claimed / self.val_bytes - 1
-            if abs(claimed - self.val_bytes) <= 1:
-                log(f"{path} agrees with the tokenizer")
-            else:
-                verb = "overcounts" if error > 0 else "undercounts"
-                log.warn(f"{path} {verb} bytes by {error:+.2%} ({claimed} for {self.val_bytes}) and is not used.")
-
     def _read(self, path: Path) -> np.ndarray:
         return read_shard(path, self.manifest.get("shards", {}).get(path.name, {}).get("sha256"))
 
@@ -4043,6 +4262,13 @@ class Dataset:
             f"{path} holds token id {top}, but {self.tokenizer_path} has {size} ids. Do they belong together?",
         )
         return tokens
+
+    def stored_validation(self) -> np.ndarray:
+        shards = {path: self._check_ids(path, self._read(path)) for path in self.val_paths}
+        for first, second in itertools.combinations(shards, 2):
+            is_copy = np.array_equal(shards[first], shards[second])
+            need(not is_copy, f"{second} is a copy of {first.name}, and text seen twice scores too well. Remove one.")
+        return np.concatenate(list(shards.values()))
 
     def _fuse(self, tokens: np.ndarray) -> np.ndarray:
         return fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.fuses else tokens
@@ -4061,6 +4287,82 @@ class Dataset:
             "val_bytes": self.val_bytes,
             "fingerprint": digest([self.tokenizer.sha256, shards, zlib.crc32(self.val.data)])[:16],
         }
+
+
+class Overlaps:
+    """Finds validation text that comes twice, or lies in the training shards, of which it reads a sample.
+
+    Web pages share boilerplate and even whole documents. So it reports only a copied run of documents, or a large
+    share of all different passages. `golf data audit` reads everything, and finds single documents too.
+    """
+
+    PASSAGE = 32  # Tokens that are hashed.
+    SAMPLES = 8192  # From all training shards.
+    REACH = 65536  # Tokens to which a match is followed each way. No run so long is one document that came twice.
+
+    def __init__(self, data: Dataset) -> None:
+        self.data = data
+        self.val = data.stored_validation()
+        self.spacing = max(8, len(self.val) >> 20)
+        places, hashes = self.passages(self.val)
+        self.hashes, firsts, self.kinds = np.unique(hashes, return_index=True, return_inverse=True)
+        self.firsts = places[firsts]
+        self.places = places
+
+    def passages(self, tokens: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """The starts and hashes of a few. Their own tokens choose them, so a copy has the same ones."""
+        starts = tokens[: -self.PASSAGE] * np.uint16(40503) + tokens[1 : 1 - self.PASSAGE] * np.uint16(25033)
+        places = np.flatnonzero(starts < 2**16 // self.spacing)
+        hashes = np.zeros(len(places), np.uint64)
+        for offset in range(self.PASSAGE):
+            hashes = (hashes + tokens[places + offset]) * np.uint64(0x2545F4914F6CDD1D)
+        return places, hashes
+
+    def longest_run(self, source: np.ndarray, in_val: np.ndarray, in_source: np.ndarray) -> int:
+        """The tokens in a copied run of documents around some of these matches; 0 if there is none."""
+        _, firsts, counts = np.unique(in_source - in_val, return_index=True, return_counts=True)
+        bos_id = self.data.tokenizer.bos_id
+        enough = min(len(self.val) // 4, self.REACH if bos_id < 0 else math.inf)
+        for match in firsts[np.argsort(-counts)[:16]]:  # A run's matches all lie at one distance.
+            ours, theirs = in_val[match], in_source[match]
+            back = min(ours, theirs, self.REACH)
+            ahead = min(len(self.val) - ours, len(source) - theirs, self.REACH)
+            text = self.val[ours - back : ours + ahead]
+            breaks = np.flatnonzero(text != source[theirs - back : theirs + ahead])
+            run = text[breaks[breaks < back].max(initial=-1) + 1 : breaks[breaks >= back].min(initial=len(text))]
+            if len(run) >= 256 and (len(run) >= enough or np.count_nonzero(run == bos_id) >= 3):
+                return len(run)
+        return 0
+
+    def in_shard(self, path: Path) -> tuple[int, np.ndarray]:
+        """A copied run's length, and which passages were seen."""
+        length = self.data.lengths[path]
+        size = 128 * self.spacing
+        stride = max(size, sum(self.data.lengths[shard] for shard in self.data.train) // self.SAMPLES)
+        with path.open("rb") as file:
+            reads = [os.pread(file.fileno(), 2 * size, SHARD_HEADER_BYTES + 2 * at) for at in range(0, length, stride)]
+        places, hashes = self.passages(np.frombuffer(b"".join(reads), "<u2"))
+        kinds = self.hashes.searchsorted(hashes).clip(max=len(self.hashes) - 1)
+        seen = self.hashes[kinds] == hashes
+        in_shard = places[seen] // size * stride + places[seen] % size
+        shard = np.memmap(path, "<u2", "r", SHARD_HEADER_BYTES)
+        return self.longest_run(shard, self.firsts[kinds[seen]], in_shard), kinds[seen]
+
+    def findings(self) -> Iterator[str]:
+        if len(self.hashes) < 32:  # Too few for a share to mean anything.
+            return
+        again = self.places != self.firsts[self.kinds]
+        if run := self.longest_run(self.val, self.firsts[self.kinds[again]], self.places[again]):
+            yield f"the validation text repeats a run of at least {run} tokens"
+        elif (share := len(np.unique(self.kinds[again])) / len(self.hashes)) > 0.25:
+            yield f"the validation text repeats {share:.0%} of its passages"
+        with ThreadPoolExecutor(16) as pool:  # A network disk is slow to answer, but answers many at once.
+            found = dict(zip(self.data.train, pool.map(self.in_shard, self.data.train)))
+        seen = np.unique(np.concatenate([np.zeros(0, int), *(kinds for _, kinds in found.values())]))
+        if copies := [(path.name, run) for path, (run, _) in found.items() if run]:
+            yield "{} holds a run of at least {} tokens of the validation text".format(*copies[0])
+        elif (share := len(seen) / len(self.hashes)) > 0.25:
+            yield f"the training shards hold {share:.0%} of the validation text's passages"
 
 
 Cursor = tuple[int, int]  # Groups of shards finished, and blocks taken from the current one.
@@ -4140,19 +4442,22 @@ class Prefetch:
         self.loader = loader
         self.cursor = cursor
         self.interrupts = interrupts
-        self.steps = deque(self._read() for _ in range(1 + 2 * lead))
+        self.unit = loader.cfg.virtual_gpus * loader.block  # The tokens of the smallest step.
+        self.wanted = (1 + 2 * lead) * loader.cfg.train_batch_tokens // self.unit
+        self.units = deque(self._read() for _ in range(self.wanted))
 
     def _read(self) -> tuple[np.ndarray, Cursor]:
-        blocks, self.cursor = self.loader.take(self.cursor, self.loader.cfg.train_batch_tokens // self.loader.block)
+        blocks, self.cursor = self.loader.take(self.cursor, self.loader.cfg.virtual_gpus)
         return blocks, self.cursor
 
-    def pop(self) -> tuple[np.ndarray, Cursor]:
-        return self.steps.popleft()
+    def pop(self, tokens: int) -> tuple[np.ndarray, Cursor]:
+        blocks, cursors = zip(*(self.units.popleft() for _ in range(tokens // self.unit)))
+        return np.concatenate(blocks), cursors[-1]
 
     def refill(self) -> None:
         try:
-            if not self.interrupts.fault:
-                self.steps.append(self._read())
+            while len(self.units) < self.wanted and not self.interrupts.fault:
+                self.units.append(self._read())
         except UserError as error:
             self.interrupts.fault = str(error)
 
@@ -4280,7 +4585,8 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
     block *= 1 if cfg.compile else 3
     blocks = [block + chunked_values(cfg, layer) for layer in layer_route(cfg, True)]
     values = 2 * len(blocks) * cfg.model_dim + 2 * max(blocks) if cfg.recompute else sum(blocks)
-    token_bytes = (values + 3 * cfg.vocab_size) * getattr(torch, cfg.compute_dtype).itemsize
+    logits = (3 if cfg.compile else 10) * cfg.vocab_size
+    token_bytes = (values + logits) * getattr(torch, cfg.compute_dtype).itemsize
     return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
 
 
@@ -4302,10 +4608,15 @@ def segment_starts(tokens: Tensor, bounds: Tensor | None) -> Tensor:
 
 
 @functools.lru_cache(16)
-def step_layout(job: Job, seq_len: int) -> tuple[Job, list[np.ndarray]]:
-    """The job of a step whose plan has this length, and this rank's microbatches in it."""
+def step_layout(job: Job, seq_len: int, batch_tokens: int) -> tuple[Job, list[np.ndarray]]:
+    """The job of a step whose plan has this length and size, and this rank's microbatches in it."""
     check_length(job.cfg, seq_len)
-    cfg = replace(job.cfg, train_seq_len=seq_len, train_seq_schedule=())
+    unit = job.cfg.virtual_gpus * block_length(job.cfg)
+    need(
+        batch_tokens in range(unit, job.cfg.train_batch_tokens + 1, unit),
+        f"the schedule's batch of {batch_tokens} tokens must be a multiple of {unit}, up to TRAIN_BATCH_TOKENS.",
+    )
+    cfg = replace(job.cfg, train_seq_len=seq_len, train_batch_tokens=batch_tokens, train_seq_schedule=())
     return replace(job, cfg=cfg), plan_microbatches(cfg, job.world.rank, job.world.size)
 
 
@@ -4382,6 +4693,9 @@ class World:
         """The steps that the host may be ahead of the device."""
         return int(self.device.type == "cuda")
 
+    def upload(self, values: Any) -> Tensor:
+        return send(torch.from_numpy(np.asarray(values)), self.device)
+
     def sum(self, tensor: Tensor) -> None:
         wait = self.start_sum(tensor)
         wait()
@@ -4389,6 +4703,15 @@ class World:
     def gather(self, whole: Tensor, part: Tensor) -> None:
         wait = self.start_gather(whole, part)
         wait()
+
+    def joined(self, part: Tensor, alone: bool = False) -> Tensor:
+        """Every rank's part, one after another. If this one is `alone`, zeros stand in for the others'."""
+        whole = part.new_zeros(self.size * len(part), *part.shape[1:])
+        if alone:
+            whole.chunk(self.size)[self.rank].copy_(part)
+        else:
+            self.gather(whole, part.contiguous())
+        return whole
 
     def start_sum(self, tensor: Tensor) -> Wait:
         return self._start("all_reduce", tensor)
@@ -4599,8 +4922,8 @@ def library(name: str) -> Any:
 
 
 @functools.cache
-def compiled(function: Callable[..., Any], enabled: bool) -> Callable[..., Any]:
-    return torch.compile(function, fullgraph=True, dynamic=False) if enabled else function
+def compiled(function: Callable[..., Any], enabled: bool, breaks: bool = False) -> Callable[..., Any]:
+    return torch.compile(function, fullgraph=not breaks, dynamic=False) if enabled else function
 
 
 def write_atomically(path: Path, content: bytes | memoryview) -> None:
@@ -4645,18 +4968,21 @@ def digest(value: Any) -> str:
     return hashlib.sha256(repr(value).encode()).hexdigest()
 
 
+def copied_to(device: torch.device | str, value: Any) -> Any:
+    return tree_map(lambda leaf: leaf.detach().to(device, copy=True) if isinstance(leaf, Tensor) else leaf, value)
+
+
 def host_copy(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: host_copy(item) for key, item in value.items()}
-    return value.detach().to("cpu", copy=True) if isinstance(value, Tensor) else copy.deepcopy(value)
+    return copied_to("cpu", value)
 
 
-STATE_VERSION = 2  # Of weights.pt and checkpoints. Version 1 lacks "qat_grid", and numbers AdamW's weights.
+# Version 1 of both lacks "qat_grid". `optimizer_state` reads the older checkpoints.
+STATE_VERSIONS = {"golf-weights": 2, "golf-checkpoint": 3}
 
 
 def state_bytes(kind: str, state: Json) -> memoryview:
     buffer = io.BytesIO()
-    torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
+    torch.save({"format": kind, "version": STATE_VERSIONS[kind], "checksum": digest(state), **state}, buffer)
     return buffer.getbuffer()
 
 
@@ -4668,7 +4994,7 @@ def load_state(path: Path, kind: str) -> Json:
     with reading(path, f"a {kind} file"):
         state = torch.load(path, map_location="cpu", weights_only=True)  # Runs no pickled code.
         need(state.pop("format") == kind, f"{path} is not a {kind} file.")
-        check_version(path, state.pop("version"), STATE_VERSION)
+        check_version(path, state.pop("version"), STATE_VERSIONS[kind])
         need(state.pop("checksum") == digest(state), f"{path} is damaged: its checksum is wrong. Get a good copy.")
     return state
 
@@ -4805,7 +5131,8 @@ class QueuedStep(NamedTuple):
     plan: Plan
     waited: float  # Seconds, for the next step's data.
     stamps: tuple[Any, Any, Any]  # At its start, after its backward pass, and at its end.
-    figures: Callable[[], list[float]]  # Its loss, and the norms of the gradient and of the weights.
+    figures: Callable[[], list[float]]  # Its loss, the norms of the gradient and of the weights, and those of `names`.
+    names: list[str]
 
 
 class Monitor:
@@ -4843,7 +5170,9 @@ class Monitor:
         world = self.job.world
         number = self.trainer.step
         stamps = began, computed, world.stamp()
-        self.queued.append(QueuedStep(number, plan, waited, stamps, world.read_later(figures)))
+        self.queued.append(
+            QueuedStep(number, plan, waited, stamps, world.read_later(figures), list(self.trainer.figures))
+        )
         if number % 16 == 0:
             self.job.log.flush()  # Here a slow disk overlaps the device's work.
 
@@ -4901,7 +5230,7 @@ class Monitor:
         """Wait for all but the last `lead` steps and report them to the other ranks; then the same for the reports."""
         while len(self.queued) > lead:
             step = self.queued.popleft()
-            figures = step.figures()
+            figures = step.figures()[:3]
             began, computed, ended = step.stamps
             seconds = self.clock.read_at(ended) if self.queued else self.clock.read()  # Limits go by the wall clock.
             times = seconds_between(began, computed), step.waited, seconds
@@ -4927,15 +5256,17 @@ class Monitor:
         seconds = self.trainer.seconds
         if not math.isfinite(loss + grad_norm + weight_norm):
             raise Diverged(f"the loss or its gradient is not finite at step {step.number}. Lower the learning rates.")
+        named = dict(zip(step.names, step.figures()[3:])) if step.names else {}
         self.losses.append(loss)
         self.lowest_loss = min(self.lowest_loss, statistics.fmean(self.losses))
         log.metric(
             "step", step=step.number, train_seconds=seconds, train_loss=loss, lr_scale=step.plan.lr_scale,
             step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * step.waited, grad_norm=grad_norm,
-            param_norm=weight_norm,
+            param_norm=weight_norm, **({"figures": named} if named else {}),
         )  # fmt: skip
         if cfg.train_log_every and (step.number <= 10 or step.number % cfg.train_log_every == 0):
-            log(step_line(cfg, step.number, seconds, f"train_loss:{loss:.4f}"))
+            line = step_line(cfg, step.number, seconds, f"train_loss:{loss:.4f}")
+            log(" ".join([line, *(f"{name}:{value:.4g}" for name, value in named.items())]))
         log.progress("training", step.plan.progress)
 
 
@@ -4951,24 +5282,15 @@ def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
 
 def checkpoint_state(trainer: Trainer, alone: bool = False) -> Json:
     """Unsharded, so that any number of ranks can load it. Every rank must call this, unless one must save `alone`."""
-    optimizer = trainer.optimizer
-    world = trainer.job.world
-    momenta = {}
-    for i, muon in enumerate(optimizer.muons):
-        whole = torch.zeros_like(muon.stack, dtype=torch.float32)
-        if alone:
-            whole.chunk(world.size)[world.rank].copy_(muon.momentum)
-        else:
-            world.gather(whole, muon.momentum)
-        momenta[i] = whole[: len(muon.weights)]
-    adam = {name: optimizer.adam.state[weight] for name, weight in optimizer.replicated.items()}
+    states = [updater.save(alone) for updater in trainer.optimizer.updaters]
     return {
-        "optimizer": {"adam": adam, "muon": momenta},
+        "optimizer_state": {name: own for state in states for name, own in state.items()},
         "averages": {"means": trainer.averages.means, "counts": trainer.averages.counts},
         "weights": weights_of(trainer.model),
         "position": [trainer.step, trainer.seconds, *trainer.cursor],
         "qat_grid": trainer.qat_grid,
-        "lacks_momentum": alone and world.size > 1,
+        "tokens_seen": trainer.tokens_seen,
+        "lacks_momentum": alone and trainer.job.world.size > 1,
     }
 
 
@@ -4978,28 +5300,30 @@ def restore(trainer: Trainer, state: Json) -> None:
     fits = {name: w.shape for name, w in state["weights"].items()} == {name: w.shape for name, w in weights.items()}
     need(fits, "the checkpoint holds other tensors than this script's model. Resume with the script in its folder.")
     set_weights(weights, state["weights"])
-    restore_optimizer(trainer.optimizer, state["optimizer"])
+    saved = optimizer_state(trainer.optimizer, state)
+    for updater in trainer.optimizer.updaters:
+        updater.load(saved)
     trainer.averages.counts = dict(state["averages"]["counts"])
     for kind, mean in state["averages"]["means"].items():
         trainer.averages.means[kind] = {name: mean[name].to(device, copy=True) for name in weights}
     trainer.step, trainer.seconds, group, offset = state["position"]
     trainer.cursor = group, offset
     trainer.qat_grid = state.get("qat_grid")
+    trainer.tokens_seen = state.get("tokens_seen", trainer.step * trainer.job.cfg.train_batch_tokens)
 
 
-def restore_optimizer(optimizer: Optimizer, state: Json) -> None:
-    world = optimizer.job.world
-    adam = state["adam"]
-    if 0 in adam:  # Version 1 numbered them: the tables, an untied head, then the rest.
-        order = sorted(
-            optimizer.replicated, key=lambda name: (not name.endswith("table.weight"), name != "head.weight")
-        )
-        adam = {name: adam[i] for i, name in enumerate(order)}
-    for name, weight in optimizer.replicated.items():
-        optimizer.adam.state[weight] = {key: value.to(world.device, copy=True) for key, value in adam[name].items()}
-    for i, muon in enumerate(optimizer.muons):
-        mine = state["muon"][i][world.rank * len(muon.momentum) :][: len(muon.momentum)]
-        muon.momentum[: len(mine)] = mine
+def optimizer_state(optimizer: Optimizer, state: Json) -> dict[str, Json]:
+    """By weight. Before version 3, a checkpoint held Muon's momentum by stack."""
+    if "optimizer_state" in state:
+        return state["optimizer_state"]
+    adam, *muons = optimizer.updaters
+    saved = state["optimizer"]["adam"]
+    if 0 in saved:  # Version 1 numbered them: the tables, an untied head, then the rest.
+        order = sorted(adam.weights, key=lambda name: (not name.endswith("table.weight"), name != "head.weight"))
+        saved = {name: saved[i] for i, name in enumerate(order)}
+    for muon, stack in zip(muons, state["optimizer"]["muon"].values(), strict=True):
+        saved |= {name: {"momentum": row} for name, row in zip(muon.weights, stack.split(1), strict=True)}
+    return saved
 
 
 def checkpoint_name(step: int) -> str:
@@ -5205,9 +5529,13 @@ def check_lengths(cfg: Config) -> None:
 
 def check_run(cfg: Config) -> None:
     need("/" not in cfg.run_id and cfg.run_id not in (".", ".."), "RUN_ID must be a name; the folder is OUT_DIR.")
-    for mode in (cfg.eval_mode, final_mode(cfg)):
+    for mode in (cfg.eval_mode, model_mode(cfg)):
         fault = EVALUATORS[mode].fault(cfg)
         need(not fault, fault)
+    if chosen_corrections(cfg):
+        splits = model_mode(cfg) == "sgd"
+        need(not splits, "the mixer needs each document on one rank, and TTT_MODE=sgd splits them. Set TTT_MODE=lora.")
+        need(min(cfg.mixer_learn_at, default=0) > 0, "MIXER_LEARN_AT must list counts of targets, each at least 1.")
     if cfg.start_from:
         return
     long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
@@ -5268,40 +5596,20 @@ def unread_variables(env: Mapping[str, str], recipe: str) -> Iterator[str]:
             yield f"{name} is not a knob and is ignored. Did you mean {match}?"
 
 
-def inert_knobs(cfg: Config) -> dict[str, str]:
-    """For each reason that holds in this run, the knobs that it leaves without effect, as patterns."""
-    training = (
-        "iterations warm* m*_lr *embed_lr head_lr scalar_lr *_wd muon_* beta? adam_eps grad_clip_norm ema_decay swa_* "
-        "train_seq_schedule train_row_len "
-        "late_qat_* train_batch_* *_long virtual_gpus mix_layout enable_looping_at *_init* *_every* target_val_bpb"
-    )
-    gated = cfg.smear_gate_enabled or cfg.sparse_attn_gate_enabled
-    rules = [
-        (cfg.start_from, "START_FROM skips training", training),
-        (not cfg.ttt_enabled, "TTT_ENABLED=0", "ttt_[!e]* ttt_epochs"),
-        (cfg.ttt_mode == "lora", "TTT_MODE=lora", "ttt_lr ttt_momentum ttt_epochs ttt_chunk_tokens"),
-        (cfg.ttt_mode == "sgd", "TTT_MODE=sgd", "ttt_*lora* ttt_beta2 ttt_weight_decay ttt_*_size"),
-        (model_mode(cfg) == "lora", "LoRA has windows of its own", "eval_mode eval_stride"),
-        (cfg.eval_mode != "sliding", f"EVAL_MODE={cfg.eval_mode}", "eval_stride"),
-        (not cfg.mixer_enabled, "MIXER_ENABLED=0", "mixer_*"),
-        (not cfg.num_loops, "NUM_LOOPS=0", "loop* enable_looping_at"),
-        (not cfg.ve_enabled, "VE_ENABLED=0", "ve_layers ve_dim"),
-        (not cfg.bigram_vocab_size, "BIGRAM_VOCAB_SIZE=0", "bigram_dim"),
-        (not cfg.window_attn_layers, "WINDOW_ATTN_LAYERS is empty", "window_attn_size"),
-        (not cfg.window_attn_size, "WINDOW_ATTN_SIZE=0", "window_attn_layers"),
-        (not cfg.num_gpus_long, "NUM_GPUS_LONG=0", "train_seq_len_long"),
-        (not cfg.train_seq_len_long, "TRAIN_SEQ_LEN_LONG=0", "num_gpus_long"),
-        (not cfg.sparse_attn_gate_enabled, "SPARSE_ATTN_GATE_ENABLED=0", "sparse_attn_gate_scale"),
-        (not gated, "no gate is on", "gate_window"),
-        (cfg.mlp_activation == "silu", "MLP_ACTIVATION=silu", "negative_slope"),
-        (cfg.tie_embeddings, "TIE_EMBEDDINGS=1", "embed_lr head_lr"),
-        (not cfg.tie_embeddings, "TIE_EMBEDDINGS=0", "tied_embed_*"),
-        (cfg.warmdown_frac, "WARMDOWN_FRAC is set", "warmdown_iters"),
-        (not cfg.swa_enabled, "SWA_ENABLED=0", "swa_every"),
-        (not cfg.use_gptq, "USE_GPTQ=0", "gptq_*"),
-        (not CODERS[cfg.export].has_grid, f"EXPORT={cfg.export} has no grid to train on", "late_qat_threshold"),
-    ]
-    return {reason: patterns for holds, reason, patterns in rules if holds}
+def why_inert(cfg: Config, name: str) -> str:
+    """The first of a knob's `needs` that this run does not meet, in words; "" if it has an effect."""
+
+    def unmet(condition: str) -> str:
+        other, _, wanted = condition.lstrip("!").partition("=")
+        value = getattr(cfg, other)
+        if value == wanted if wanted else bool(value) != condition.startswith("!"):
+            return ""
+        words = {"start_from": " skips training", "warmdown_frac": " is set", "window_attn_layers": " is empty"}
+        return other.upper() + words.get(other, f"={int(value) if isinstance(value, bool) else value}")
+
+    needs = cfg.__dataclass_fields__[name].metadata["needs"].split()
+    reasons = ([unmet(condition) for condition in either.split("|")] for either in needs)
+    return next((" and ".join(words) for words in reasons if all(words)), "")
 
 
 def as_variables(env: Mapping[str, str]) -> str:
@@ -5314,14 +5622,14 @@ def report_settings(env: Mapping[str, str], cfg: Config, log: Log) -> None:
     log(f"recipe:{cfg.recipe} overrides: {as_variables({**env, 'RECIPE': ''}) or 'none'}")
     for warning in unread_variables(env, cfg.recipe):
         log.warn(warning)
-    groups = {"START_FROM's file sets the model": [name for name in given if given[name] != getattr(cfg, name)]}
-    left = [name for name in given if given[name] and given[name] == getattr(cfg, name)]  # To turn off is no mistake.
-    for reason, patterns in inert_knobs(cfg).items():
-        groups[reason] = matching(left, patterns)
-        left = [name for name in left if name not in groups[reason]]
+    groups: dict[str, list[str]] = {}
+    for name, value in given.items():
+        if value != getattr(cfg, name):
+            groups.setdefault("START_FROM's file sets the model", []).append(name)
+        elif value and (reason := why_inert(cfg, name)):  # To turn off is no mistake.
+            groups.setdefault(reason, []).append(name)
     for reason, names in groups.items():
-        if names:
-            log.warn(f"{', '.join(names).upper()} {'has' if len(names) == 1 else 'have'} no effect, since {reason}.")
+        log.warn(f"{', '.join(names).upper()} {'has' if len(names) == 1 else 'have'} no effect, since {reason}.")
 
 
 def usage() -> str:
@@ -5332,7 +5640,8 @@ def usage() -> str:
         f"RECIPE picks the defaults ({', '.join(RECIPES)}), and other variables override them. These are window's:",
         "",
     ]
-    comments = dict(re.findall(r"^    (\w+): .*_knob\(.*\)  # (.*)", SOURCE.decode(), re.MULTILINE))
+    declared = re.findall(r"(?:# (.*\.)\n)?    (\w+): .*_knob\(.*\)(?:  # (.*))?\n", SOURCE.decode())
+    comments = {name: beside or above for above, name, beside in declared}
     for name, value in asdict(Config()).items():
         shown = ",".join(map(str, value)) if isinstance(value, tuple) else "" if value is None else value
         lines.append(f"  {f'{name.upper()}={shown}':36} {comments.get(name, '')}".rstrip())
@@ -5348,18 +5657,298 @@ GRADIENT_TOLERANCE = 0.02  # Relative error of a tensor's gradient, beyond that 
 PROBE_STEPS = 4  # A weight behind two that start at zero gets its first gradient in the third step.
 
 
-def randomise(model: GPT, seed: int, only_training: bool = False) -> None:
-    """A fresh model's zeros would hide any fault, so give every weight an effect."""
+def randomise(model: GPT, seed: int, only_training: bool = False, tables: float = 1) -> None:
+    """A fresh model's zeros would hide any fault, so give every weight an effect. Large tables give sharp logits."""
     generator = torch.Generator(model.rotation.device).manual_seed(seed)
     for declared in declarations(model, model.cfg).values():
         weight = declared.weight.detach()
-        if declared.training_only or not only_training:
+        if weight.is_floating_point() and (declared.training_only or not only_training):
             noise = torch.randn(weight.shape, generator=generator, device=weight.device)
-            is_matrix = weight.ndim == 2 and declared.role != "scalar"
-            weight.copy_(noise / weight.size(1) ** 0.5 if is_matrix else weight + 0.3 * noise)
+            noise *= tables if declared.role in ("table", "head") else 1
+            is_matrix = weight.ndim > 1 and declared.role != "scalar"
+            weight.copy_(noise / weight.size(-1) ** 0.5 if is_matrix else weight + 0.3 * noise)
 
 
-def check_buffers(model: GPT) -> None:
+def largest_gap(first: Tensor, second: Tensor) -> float:
+    return (first - second).masked_fill(first == second, 0).abs().nan_to_num(math.inf).max().item()
+
+
+def probe_batch(model: GPT, seed: int = 0) -> Batch:
+    """Two short rows of random tokens, each with a document's start in its middle."""
+    length = min(64, model.cfg.train_seq_len)
+    tokens = np.random.default_rng(seed).integers(model.cfg.vocab_size, size=2 * length + 1)
+    tokens[length // 2 :: length] = max(0, model.bos_id)
+    return make_batch(*cut_sequences(tokens[None], length), model.mask_id, model.rotation.device)
+
+
+@torch.no_grad()
+def probe_determinism(job: Job, model: GPT) -> None:
+    batch = probe_batch(model)
+    before = token_losses(model, batch, Pass())
+    need(before.isfinite().all(), "the loss is not finite on random weights. Look at the model.")
+    randomise(model, seed=1, only_training=True)
+    need(
+        job.world.largest(largest_gap(token_losses(model, batch, Pass()), before)) <= LEAK_TOLERANCE,
+        "scoring the same text twice gave other losses. Dropout, other noise, anything that learns from its inputs "
+        "and weights that are declared training_only must be under `if self.training`.",
+    )
+
+
+@torch.no_grad()
+def probe_normalisation(job: Job, model: GPT) -> None:
+    """Score every possible target after one text. A CPU takes a thousand, and the model's word for the rest."""
+    cfg = job.cfg
+    ids = np.random.default_rng(0).permutation(cfg.vocab_size)
+    text = np.array([max(0, model.bos_id), ids[0], ids[-1], ids[0]])
+    ids = np.unique(np.r_[text, ids[: 1024 if job.world.device.type == "cpu" else None]])
+    totals = torch.ones(len(text), device=job.world.device)
+    gap = 0.0
+    for some in np.array_split(ids, math.ceil(len(ids) / 1024)):
+        batch = make_batch(*np.broadcast_arrays(text, some[:, None]), model.mask_id, job.world.device)
+        logits = softcap(forward_pass(model, batch.inputs, batch.bounds, Pass()).logits, cfg.logit_softcap)
+        true = logits.log_softmax(2).gather(2, batch.targets[..., None])[..., 0]
+        scored = -token_losses(model, batch, Pass())
+        totals += (scored.exp() - true.exp()).sum(0)
+        gap = max(gap, largest_gap(scored, true))
+    need(
+        job.world.largest(gap) <= LEAK_TOLERANCE,
+        f"`token_losses` is up to {gap:.2g} nats off the model's own distribution, and its probabilities sum to "
+        f"{totals[(totals - 1).abs().argmax()]:.3f}, so the score would be false. A weighted, clipped or extra loss "
+        "belongs in `training_loss`. A better prediction belongs in `forward_pass`, which cannot see the target.",
+    )
+
+
+@torch.no_grad()
+def documents_are_apart(model: GPT) -> bool:
+    """Whether a document's losses stay as they are when the one before it changes, as DOC_MASK promises."""
+    batch = probe_batch(model)
+    middle = batch.inputs.size(1) // 2
+    inputs = batch.inputs.clone()
+    inputs[:, :middle] = inputs[:, :middle].flip(0)
+    before, after = (token_losses(model, batch._replace(inputs=ids), Pass()) for ids in (batch.inputs, inputs))
+    return largest_gap(before[:, middle:], after[:, middle:]) <= LEAK_TOLERANCE
+
+
+class Recorder(Scorecard):
+    """Also keeps the distribution that each target was scored by."""
+
+    def __init__(self, tokens: np.ndarray, world: World, stages: Stages | None = None) -> None:
+        super().__init__(tokens, world, stages)
+        self.parts: list[tuple[np.ndarray, Tensor]] = []
+
+    def add_distributions(self, log_probs: Tensor, rows: np.ndarray, positions: np.ndarray) -> None:
+        self.parts.append((positions, log_probs[self.world.upload(rows)]))
+        super().add_distributions(log_probs, rows, positions)
+
+    def look_up(self, log_q: Tensor, positions: np.ndarray) -> None:
+        self.parts.append((positions, log_q))
+        super().look_up(log_q, positions)
+
+    def distributions(self, vocab_size: int) -> Tensor:
+        whole = self.nats.new_zeros(len(self.nats), vocab_size)
+        for positions, log_probs in self.parts:
+            whole[self.world.upload(positions)] = log_probs.detach()
+        self.world.sum(whole)
+        return whole
+
+
+def traced_distributions(job: Job, model: GPT, tokens: np.ndarray) -> Tensor:
+    """At each position, the final evaluation's distribution of the next token."""
+    return filled_scorecard(job, model, tokens, final_mode(job.cfg), Recorder).distributions(job.cfg.vocab_size)
+
+
+def traced_losses(job: Job, model: GPT, tokens: np.ndarray) -> Tensor:
+    """At each position, the plain evaluation's loss of its own token."""
+    return F.pad(target_losses(job, model, tokens, "plain"), (1, 0))
+
+
+def first_entries(job: Job, model: GPT, tokens: np.ndarray) -> list[int]:
+    """The first position of each batch that the final evaluation enters. It may have learned just before."""
+    parts = filled_scorecard(job, model, tokens, final_mode(job.cfg), Recorder).parts
+    return sorted(set(itertools.chain(*job.world.gather_objects([int(positions[0]) for positions, _ in parts]))))
+
+
+def traced(trace: Callable[..., Any], job: Job, model: GPT, *arguments: Any) -> Any:
+    """What an evaluation gives, with the model left as it was, although the evaluation may train it."""
+    weights = copied_to(job.world.device, weights_of(model))
+    torch.manual_seed(0)
+    rows = trace(job, model, *arguments)
+    set_weights(weights_of(model), weights)
+    return rows
+
+
+def beyond_noise(gap: float, first: Tensor, again: Callable[[], Tensor]) -> float:
+    """A GPU's gradients differ a little from one run to the next, and so does whatever learns from them."""
+    return gap - min(0.01, 4 * largest_gap(again(), first)) if gap > LEAK_TOLERANCE else gap
+
+
+def measure_leak(job: Job, model: GPT, trace: Any, tokens: np.ndarray, other: np.ndarray, cuts: Iterable[int]) -> float:
+    """How far the rows of a trace up to a cut move, when the tokens after it become the other text's."""
+    rows_of = functools.partial(traced, trace, job, model)
+    before = rows_of(tokens)
+    moved = ((rows_of(np.r_[tokens[: t + 1], other[t + 1 :]])[: t + 1], before[: t + 1]) for t in cuts)
+    return beyond_noise(max(itertools.starmap(largest_gap, moved)), before, lambda: rows_of(tokens))
+
+
+def measure_detour(job: Job, model: GPT, tokens: np.ndarray) -> float:
+    """How far the final evaluation's losses are from those of the distributions that it gives when asked."""
+    true = -traced(traced_distributions, job, model, tokens).log_softmax(1)
+    losses = functools.partial(traced, target_losses, job, model, tokens, final_mode(job.cfg))
+    entered = losses()
+    gap = largest_gap(entered, true.gather(1, job.world.upload(tokens[1:, None]))[:, 0])
+    return beyond_noise(gap, entered, losses)
+
+
+def in_float32(job: Job, model: GPT) -> tuple[Job, GPT] | None:
+    """The same model, eager and plain, unless it cannot run so."""
+    job = with_kernels(with_knobs(job, compile=False, compute_dtype="float32", attention="chunked"), [])
+    twin = build_model(job, model.bos_id).eval()
+    twin.routes = model.routes
+    set_weights(weights_of(twin), weights_of(model))
+    with suppress(Exception):
+        token_losses(twin, probe_batch(twin), Pass())
+        return job, twin
+    return None
+
+
+def refuse_gap(job: Job, model: GPT, measure: Callable[..., float], arguments: Sequence[Any], message: str) -> None:
+    gap = measure(job, model, *arguments)
+    if gap > LEAK_TOLERANCE and job.cfg.compute_dtype != "float32" and (exact := in_float32(job, model)):
+        gap = measure(*exact, *arguments)  # Where later tokens change a product's shape, they change its rounding.
+    need(gap <= LEAK_TOLERANCE, message.format(gap))
+
+
+def without_kernels(model: GPT) -> GPT:
+    """With the same weights. Each kernel would be compiled again for a probe's shapes, but the loss is no such one."""
+    plain = copy.copy(model)
+    plain.ops = PLAIN._replace(loss=model.ops.loss)
+    return plain
+
+
+def in_miniature(job: Job) -> Job:
+    """The same evaluation, eager, with windows and chunks that a hundred tokens fill, at rates that soon show."""
+    length = min(24, job.cfg.eval_seq_len)
+    job = with_knobs(job, eval_seq_len=length, eval_stride=min(8, length), ttt_chunk_size=min(16, length))
+    job = with_knobs(job, ttt_chunk_tokens=32, ttt_batch_size=2, ttt_lr=0.01, ttt_lora_lr=1e-3)
+    return with_knobs(job, mixer_learn_at=(1,), mixer_steps=1, mixer_lr=2.0, compile=False)
+
+
+def probe_causality(job: Job, model: GPT, longest: int) -> None:
+    """The plain evaluation at its real length, and then the whole final one in miniature."""
+    cfg = job.cfg
+    mode = final_mode(cfg)
+    rng = np.random.default_rng(0)
+    job = replace(with_knobs(job, max_eval_seconds=0), log=Log(silent=True))
+    leak = (
+        "the model is not causal: in the %s evaluation, changing later tokens moved an earlier prediction by {:.2g} "
+        "nats. It can see what it is to predict, so its score would be false. Look for %sa shift in the wrong "
+        "direction, a convolution that is padded on both sides, or a mean over positions or rows."
+    )
+    count = min(cfg.eval_seq_len, longest) + 1
+    texts = [random_tokens(cfg, model.bos_id, count, documents) for documents in (1, 2)]
+    cuts = rng.integers(count, size=3)  # A leak inside a block of positions misses a cut at its edge.
+    refuse_gap(job, model, measure_leak, (traced_losses, *texts, cuts), leak % ("plain", ""))
+
+    job = in_miniature(job)
+    model = without_kernels(model)
+    few = rng.permutation(np.setdiff1d(range(cfg.vocab_size), model.bos_id))[:20]  # So that contexts recur.
+    picks = rng.integers(len(few), size=97)
+    tokens = few[picks]
+    other = few[(picks + 1) % len(few)]
+    tokens[::32] = other[::32] = max(0, model.bos_id)
+    edges = traced(first_entries, job, model, tokens)
+    advice = "learning from a target before it is scored, a lookup that reaches one position too far, "
+    test = traced_distributions, tokens, other, [13, 41, *edges[1:][:3]]
+    refuse_gap(job, model, measure_leak, test, leak % (mode, advice))
+    detour = (
+        f"the {mode} evaluation enters losses that are up to {{:.2g}} nats off its own distributions, so the score "
+        "would be false. Look for a choice by the target, such as the lower of two losses. Mix distributions instead."
+    )
+    refuse_gap(job, model, measure_detour, [tokens], detour)
+
+
+def dead_weights(trainer: Trainer) -> list[str]:
+    """Those that get no gradient in a few steps from the start. It leaves the model changed."""
+    model = trainer.model
+    batch = probe_batch(model)
+    declared = declarations(model, model.cfg).items()
+    dead = {name: d.weight for name, d in declared if d.weight.requires_grad and d.weight.numel() and not d.may_idle}
+    for _, plan in itertools.product(range(PROBE_STEPS), probed_plans(trainer.job.cfg)):
+        if dead:
+            trainer.backward([batch], plan)
+            dead = {name: weight for name, weight in dead.items() if weight.grad is None or not weight.grad.any()}
+            for weight, gradient in zip(weights_of(model).values(), gradients(model.parameters())):
+                weight.sub_(0.01 * gradient.sign())
+            model.zero_grad()
+    return list(dead)
+
+
+def contents(value: Any, path: str = "", within: tuple[int, ...] = ()) -> Iterator[tuple[str, Any]]:
+    """Every tensor and number that this script's objects and torch's modules hold, by its path."""
+    parts: Iterable[tuple[Any, Any]] = ()
+    if isinstance(value, (Tensor, int, float)):
+        yield re.sub(r"\._(modules|parameters|buffers)\b", "", path)[1:], value
+    elif isinstance(value, (dict, list, tuple, deque)):
+        parts = value.items() if isinstance(value, dict) else enumerate(value)
+    elif isinstance(value, nn.Module) or (type(value).__module__ == __name__ and not isinstance(value, (Job, Config))):
+        passed_over = {"training", "qat", "routes", *getattr(value, "scratch", ())}
+        parts = [item for item in getattr(value, "__dict__", {}).items() if item[0] not in passed_over]
+    for key, part in parts if id(value) not in within else ():
+        yield from contents(part, f"{path}.{key}", (*within, id(value)))
+
+
+def lost_state(whole: Any, rebuilt: Any) -> str:
+    """The first few tensors and numbers that the one has and the other lacks."""
+    kept = dict(contents(rebuilt))
+
+    def same(path: str, value: Any) -> bool:
+        ours, theirs = torch.as_tensor(value), torch.as_tensor(kept.get(path, ()))
+        return ours.shape == theirs.shape and torch.equal(ours.nan_to_num(), theirs.to(ours.device).nan_to_num())
+
+    return ", ".join(itertools.islice((path for path, value in contents(whole) if not same(path, value)), 3))
+
+
+@torch.no_grad()
+def reload_fault(trainer: Trainer, scorer: GPT, plan: Plan) -> str:
+    """How the model that trained differs from the one that is rebuilt from what would be saved, or ""."""
+    trained = trainer.model
+    trainer.qat[0].zero_()
+    set_weights(weights_of(scorer), weights_of(trained))
+    how = Pass(looped=plan.looped)
+    gap = largest_gap(*(token_losses(model.eval(), probe_batch(model), how) for model in (trained, scorer)))
+    trained.train()
+    if trainer.job.world.largest(gap) <= LEAK_TOLERANCE / 10:
+        return ""
+    return (
+        f"the model that is saved is not the one that trains: it lacks {lost_state(trained, scorer) or 'some state'}. "
+        "Make a value that changes nn.Parameter(..., requires_grad=False), and a switch a `Scheduled`."
+    )
+
+
+def probe_training(run: Run, scorer: GPT) -> dict[str, bool]:
+    """A few eager steps, from the first plan to the last. Then: does each kind of file hold all that they changed?"""
+    job = with_knobs(run.job, compile=False)
+    trainer = Trainer(job, without_kernels(run.fresh_model()))
+    if dead := max(job.world.gather_objects(dead_weights(trainer))):
+        job.log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
+    randomise(trainer.model, seed=0)
+    first, *_, last = probed_plans(job.cfg)
+    for plan in (first, last):
+        trainer.backward([probe_batch(trainer.model, job.world.rank)], plan)
+        trainer.update(plan._replace(lr_scale=0.0))
+    fault = reload_fault(trainer, scorer, last)
+    need(not fault, fault)
+    resumed = Trainer(job, run.fresh_model())
+    restore(resumed, checkpoint_state(trainer))
+    if lost := max(job.world.gather_objects(lost_state(trainer, resumed))):
+        job.log.warn(
+            f"a checkpoint would lack {lost}, so a resumed run would differ. Keep an optimiser's in its `state`, "
+            "and the model's in a parameter with requires_grad=False."
+        )
+    return {"gradients": not dead, "reload": True, "checkpoint": not lost}
+
+
+def check_weights(job: Job, model: GPT) -> None:
     """Only parameters are saved, so a buffer must follow from the settings."""
     persistent = model.state_dict()
     rebuilt = dict(GPT(model.cfg).named_buffers())
@@ -5368,68 +5957,11 @@ def check_buffers(model: GPT) -> None:
             name not in persistent and torch.equal(buffer.cpu(), rebuilt[name]),
             f"the buffer {name} would not be saved. Make it a parameter, or a constant with persistent=False.",
         )
-
-
-def probe_losses(graph: ScoringGraph, inputs: np.ndarray, targets: np.ndarray) -> Tensor:
-    model = graph.model
-    return graph.losses(make_batch(inputs, targets, model.mask_id, model.rotation.device)).detach().clone()
-
-
-def probe_scoring(job: Job, graph: ScoringGraph, mode: str, longest: int) -> None:
-    """Stop the run unless this graph repeats its losses, and none of them depends on a later token."""
-    cfg = job.cfg
-    bos_id = graph.model.bos_id
-    rng = np.random.default_rng(0)
-    rows, length = graph.rows, graph.length
-    if not cfg.compile:  # Then no shape is special, and a CPU is slow.
-        rows = min(rows, 2)
-        length = min(length, max(longest, graph.how.last, 2))
-    tokens = random_tokens(cfg, bos_id, rows * length + 1, rows)
-    inputs, targets = cut_sequences(tokens[None], length)
-    before = probe_losses(graph, inputs, targets)
-
-    def worst(moved: Tensor) -> float:
-        return job.world.largest(moved.abs().nan_to_num(math.inf).max().item())
-
-    need(worst(0 * before) == 0, f"the {mode} evaluation's loss is not finite on random weights. Look at the model.")
-    randomise(graph.model, seed=1, only_training=True)
-    need(
-        worst(probe_losses(graph, inputs, targets) - before) <= LEAK_TOLERANCE,
-        f"scoring the same text twice gave other losses in the {mode} evaluation. Dropout, other noise and weights "
-        "that are declared training_only must be under `if self.training`.",
-    )
-    skipped = length - before.size(1)  # Positions that are read but not scored.
-    others = (inputs + 1) % cfg.vocab_size
-    others = np.where((inputs == bos_id) | (others == bos_id), inputs, others)  # Documents stay where they are.
-    for _ in range(3 if before.size(1) > 1 else 0):  # A leak inside a block of positions misses a cut at its edge.
-        later = np.arange(length) >= rng.integers(skipped + 1, length, (rows, 1))
-        after = probe_losses(graph, np.where(later, others, inputs), targets)
-        leak = worst((after - before).masked_fill(torch.from_numpy(later[:, skipped:]).to(before.device), 0))
-        need(
-            leak <= LEAK_TOLERANCE,
-            f"the model is not causal: in the {mode} evaluation, changing later tokens moved an earlier loss by "
-            f"{leak:.2g} nats. It can see what it is to predict, so its score would be false. Look for a shift in the "
-            "wrong direction, a convolution that is padded on both sides, or a mean over positions or rows.",
-        )
-
-
-def probe_gradients(job: Job, model: GPT) -> list[str]:
-    """The weights that get no gradient in a few steps from the start. It leaves the model changed."""
-    cfg = job.cfg
-    trainer = Trainer(replace(job, cfg=replace(cfg, compile=False)), model)
-    length = min(64, cfg.train_seq_len)
-    tokens = random_tokens(cfg, model.bos_id, 2 * length + 1, 2)
-    batch = make_batch(*cut_sequences(tokens[None], length), model.mask_id, job.world.device)
-    declared = declarations(model, cfg).items()
-    dead = {name: d.weight for name, d in declared if d.weight.requires_grad and d.weight.numel() and not d.may_idle}
-    for _, plan in itertools.product(range(PROBE_STEPS), schedule_phases(cfg)):
-        if dead:
-            trainer.backward([batch], plan)
-            dead = {name: weight for name, weight in dead.items() if weight.grad is None or not weight.grad.any()}
-            for weight, gradient in zip(weights_of(model).values(), gradients(model.parameters())):
-                weight.sub_(0.01 * gradient.sign())
-            model.zero_grad()
-    return list(dead)
+    small = {name: d.weight for name, d in declarations(model, model.cfg).items() if d.role == "scalar"}
+    for name, weight in small.items():
+        need(weight.is_floating_point(), f"{name} is not of floats, and could not be saved. Make it a constant buffer.")
+    if large := [name for name, w in small.items() if sum(n >= 32 for n in w.shape) > 1 and not hasattr(w, "declared")]:
+        job.log.warn(f"{', '.join(large[:3])} will train under AdamW and take 16 bits a weight. `declare` its role.")
 
 
 def nudged(weights: Weights, strength: float, seed: int, relative: bool = False) -> Weights:
@@ -5445,7 +5977,7 @@ def nudged(weights: Weights, strength: float, seed: int, relative: bool = False)
 
 def random_batches(trainer: Trainer, plan: Plan, document_length: int = 1000) -> list[Batch]:
     cfg = trainer.job.cfg
-    count = cfg.train_batch_tokens
+    count = plan.batch_tokens
     tokens = random_tokens(cfg, trainer.model.bos_id, count + 1, count // document_length)
     return trainer.batches(tokens[None], plan)
 
@@ -5557,7 +6089,8 @@ def probe_export(job: Job, model: GPT, curvature: Curvature) -> None:
     """Write every tensor to a file and read it back. A corner stands for a matrix, which is quick."""
     levels = export_levels(model)
     side = 16
-    weights = {name: w[:side, :side].contiguous() if levels[name] else w for name, w in saved_weights(model).items()}
+    weights = saved_weights(model)
+    weights |= {name: w.flatten(0, -2)[:side, :side].contiguous() for name, w in weights.items() if levels[name]}
     corners = {name: [x[(slice(side),) * x.ndim] for x in sides] for name, sides in curvature.items()}
     alone = Job(job.cfg, World(job.world.device), Log(silent=True))
     artifact, _ = Exporter(alone, weights, levels, corners, {}).export(2**40)
@@ -5568,35 +6101,69 @@ def probe_export(job: Job, model: GPT, curvature: Curvature) -> None:
 
 def project_evaluation(job: Job, model: GPT, val: np.ndarray, mode: str) -> float:
     """Score random tokens, which also compiles the mode. Returns the seconds that it should take on `val`."""
-    quiet = Job(replace(job.cfg, max_eval_seconds=0, mixer_learn_at=(1,)), job.world, Log(silent=True))
-    evaluator = EVALUATORS[mode](job, model)
+    cfg = job.cfg
+    quiet = Job(replace(cfg, max_eval_seconds=0, mixer_learn_at=(1,)), job.world, Log(silent=True))
+    evaluator = evaluator_for(job, model, mode)
     tokens = evaluator.rehearsal_tokens()
-    if job.cfg.compile:
+    real = None
+    if mode in CORRECTIONS:
+        real = CorrectedStages(evaluator, val, chosen_corrections(cfg).values())  # Held, so that its memory counts.
+        tokens = np.r_[random_tokens(cfg, model.bos_id, UNMARKED_SPAN, 0), max(model.bos_id, 0), tokens[1:]]
+    if cfg.compile:
         target_losses(quiet, model, tokens, mode)
     else:
         tokens = tokens[: len(val)]
     start = job.world.now()
-    card = filled_scorecard(quiet, model, tokens, mode)
-    return evaluator.projection(card, job.world.now() - start, val)
+    rehearsed = filled_scorecard(quiet, model, tokens, mode).stages
+    seconds = job.world.now() - start
+    if real is None:
+        return seconds * evaluator.work(val) / evaluator.work(tokens)
+
+    def work(text: np.ndarray, stages: Stages) -> float:
+        timed_batch = evaluator.frozen.rows * evaluator.frozen.length
+        return timed_batch + sum(evaluator.work(text[stage.start : stage.stop + 1]) for stage in stages.ranges)
+
+    # The model's time follows its work, the mixing the targets, and the learning the steps.
+    setup, mixing, learning = rehearsed.seconds.values()
+    seconds = (seconds - setup - mixing - learning) * work(val, real) / work(tokens, rehearsed)
+    mixing *= real.own_targets / max(1, rehearsed.mixed)
+    learning *= real.planned_steps / max(1, rehearsed.steps)
+    return seconds + real.seconds["setup"] + mixing + learning
 
 
 def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> None:
     cfg = job.cfg
-    projected = {}
-    probed = set()
-    for mode in reported_modes(cfg):
-        graph = EVALUATORS[mode](job, model).scoring_graph()
-        if (graph.length, graph.how) not in probed or mode == "mixer":  # Its graph gives distributions too.
-            probe_scoring(job, graph, mode, len(val))
-        probed.add((graph.length, graph.how))
-        del graph  # Adapters take memory.
-        projected[mode] = project_evaluation(job, model, val, mode)
+    probe_causality(job, model, len(val))
+    projected = {mode: project_evaluation(job, model, val, mode) for mode in reported_modes(cfg)}
     job.log("projected_eval_seconds: " + " ".join(f"{name}:{seconds:.0f}" for name, seconds in projected.items()))
-    if projected[mode] > (cfg.max_eval_seconds or math.inf):
+    if projected[mode := final_mode(cfg)] > (cfg.max_eval_seconds or math.inf):
+        remedy = "It will stop adapting and mixing early. Lower MIXER_CANDIDATES"
         job.log.warn(
-            f"the {mode} evaluation needs about {projected[mode]:.0f} s here, over "
-            f"MAX_EVAL_SECONDS={cfg.max_eval_seconds:g}. {EVALUATORS[mode].remedy}, or use more GPUs."
+            f"the {mode} evaluation needs about {projected[mode]:.0f} s here, over MAX_EVAL_SECONDS="
+            f"{cfg.max_eval_seconds:g}. {remedy if mode in CORRECTIONS else EVALUATORS[mode].remedy}, or use more GPUs."
         )
+
+
+def probe_model(run: Run, trains: bool) -> dict[str, bool]:
+    """The probes that need no compiler, so that they answer in seconds."""
+    job = run.job
+    scorer = without_kernels(run.scorer)
+    probes = dict.fromkeys(["causality", "determinism", "normalisation"], True)
+    check_weights(job, scorer)
+    randomise(scorer, seed=0, tables=6)  # A clipped loss shows only where the model is sure and wrong.
+    probe_determinism(job, scorer)
+    probe_normalisation(job, scorer)
+    if trains:
+        probes |= probe_training(run, scorer)
+    randomise(scorer, seed=0)
+    if job.cfg.doc_mask:
+        probes["documents"] = all(job.world.gather_objects(documents_are_apart(scorer)))
+        if not probes["documents"]:
+            job.log.warn(
+                "under DOC_MASK=1, one document moves the next one's losses, so training and the evaluation give a "
+                "token other contexts. Stop what mixes tokens at `context.document_start`, as `previous` does."
+            )
+    return probes
 
 
 class Rehearsal(NamedTuple):
@@ -5607,31 +6174,24 @@ class Rehearsal(NamedTuple):
 
 def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
     log = run.job.log
-    scorer = run.scorer
-    probes = {"causality": True, "determinism": True}
-    microbatch_seconds = grid_seconds = 0.0
-    check_buffers(scorer)
+    with log.timed("probes"):
+        probes = probe_model(run, trains)
     if trains and is_tuned(run.job.cfg):
         with log.timed("gradient_check"):  # This compiles the training graphs.
             probes["tuned_form"] = check_tuned_form(run)
     job = run.job
     cfg = run.job.cfg
+    microbatch_seconds = grid_seconds = 0.0
     with log.timed("rehearsal"):
-        randomise(scorer, seed=0)
-        if trains:
-            dead = max(job.world.gather_objects(probe_gradients(job, run.fresh_model())))
-            probes["gradients"] = not dead
-            if dead:
-                log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
         if exports:
-            curvature, microbatch_seconds = time_calibration(job, scorer) if cfg._calibrates else ({}, 0.0)
-            probe_export(job, scorer, curvature)
+            curvature, microbatch_seconds = time_calibration(job, run.scorer) if cfg._calibrates else ({}, 0.0)
+            probe_export(job, run.scorer, curvature)
             probes["export"] = True
         if trains and cfg._late_qat and cfg.max_wallclock_seconds:
             start = job.world.now()
-            run.find_grid(weights_of(scorer))
+            run.find_grid(weights_of(run.scorer))
             grid_seconds = job.world.largest(job.world.now() - start)
-        rehearse_evaluation(job, scorer, run.data.val)
+        rehearse_evaluation(job, run.scorer, run.data.val)
         words = {name: "ok" if ok else "dead" if name == "gradients" else "failed" for name, ok in probes.items()}
         log("probes: " + " ".join(f"{name}:{word}" for name, word in words.items()))
     return Rehearsal(probes, microbatch_seconds, grid_seconds)
@@ -5662,8 +6222,8 @@ def plan_graphs(job: Job) -> None:
     cfg = job.cfg
     spare = 8
     phases = () if cfg.start_from else schedule_phases(cfg)
-    training = sum(len({at.shape for at in step_layout(job, plan.seq_len)[1]}) for plan in phases)
-    scoring = sum(EVALUATORS[mode].graphs for mode in reported_modes(cfg))
+    training = sum(len({at.shape for at in step_layout(job, plan.seq_len, plan.batch_tokens)[1]}) for plan in phases)
+    scoring = Plain.graphs + EVALUATORS[model_mode(cfg)].graphs + 1
     torch._dynamo.config.recompile_limit = 2 * (training + scoring + 1) + spare
 
 
@@ -5676,10 +6236,10 @@ def warm_up(trainer: Trainer) -> float | None:
     cfg = trainer.job.cfg
     world = trainer.job.world
     model = trainer.model
-    initial = copy.deepcopy(weights_of(model))
+    initial = copied_to(world.device, weights_of(model) | dict(model.named_buffers()))
     phases = schedule_phases(cfg)
     for plan in phases:
-        step_layout(trainer.job, plan.seq_len)  # A length that cannot be cut must show now, even with no steps.
+        step_layout(trainer.job, plan.seq_len, plan.batch_tokens)  # A fault must show now, even with no steps.
     rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
     fastest = dict.fromkeys(phases, math.inf)
     for done, (plan, turn) in enumerate(rounds):
@@ -5689,7 +6249,7 @@ def warm_up(trainer: Trainer) -> float | None:
         trainer.update(plan._replace(swa=cfg.swa_enabled and cfg.swa_every > 0))
         fastest[plan] = min(fastest[plan], world.now() - start)
         trainer.job.log.progress("warm-up", (done + 1) / len(rounds))
-    set_weights(weights_of(model), initial)
+    set_weights(weights_of(model) | dict(model.named_buffers()), initial)
     trainer.reset()
     return 1 / sum(share / max(1e-6, fastest[plan]) for plan, share in phases.items()) if rounds else None
 
@@ -5899,6 +6459,7 @@ class Trained(NamedTuple):
     stop_reason: str = "start_from"
     final_lr_scale: float | None = None
     recompiles: int = 0
+    tokens_seen: int | None = None  # Older runs did not count, since all their steps were alike.
 
 
 class Exported(NamedTuple):
@@ -6102,8 +6663,12 @@ def open_log(run: Run) -> None:
     job.log(
         f"bits_per_weight:{min(MOST_BITS, bits_per_weight(run.scorer, run.budget)):.2f} at most, under ARTIFACT_BYTES"
     )
+    with job.log.timed("overlap_check"):
+        overlaps = job.world.on_leader(lambda: list(Overlaps(run.data).findings()))
+    for overlap in overlaps:
+        job.log.caution(f"{overlap}, so the score is too good and is no record. `golf data audit` shows where.")
     store_script(run)
-    folder.note(model_params=count, warnings=folder.warnings())
+    folder.note(model_params=count, overlaps=overlaps, warnings=folder.warnings())
 
 
 def store_script(run: Run) -> None:
@@ -6129,7 +6694,6 @@ def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> t
         job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
         run.folder.note(warnings=run.folder.warnings())
     trainer.step_seconds = world.largest(step_seconds or trainer.seconds / max(1, trainer.step))
-    torch.manual_seed(int(digest([cfg.seed, world.rank, trainer.step])[:8], 16))  # For dropout and its like.
     if step_seconds:
         return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
     return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
@@ -6250,8 +6814,11 @@ def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> Weights:
         log.caution("training ended before ENABLE_LOOPING_AT, so the model is saved and scored without its loops.")
     weights = host_copy(run.saved_part(trainer.averages.result()))
     grid = {"coarseness": trainer.qat_grid, "artifact_bytes": cfg.artifact_bytes}
-    trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles)
+    trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles, trainer.tokens_seen)
     keep(run, weights, trained, trainer.cursor, grid)
+    if fault := reload_fault(trainer, run.scorer, loop.plan):  # The rehearsal's steps do not go through the loop.
+        log.caution(fault)
+        run.folder.note(warnings=run.folder.warnings())
     return weights
 
 
@@ -6280,7 +6847,7 @@ def trained_grid(run: Run) -> float | None:
     """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
     cfg = run.job.cfg
     grid = run.folder.notes.get("qat_grid")
-    fits = grid and CODERS[cfg.export].has_grid and grid["artifact_bytes"] == cfg.artifact_bytes
+    fits = grid and cfg.export == "int6" and grid["artifact_bytes"] == cfg.artifact_bytes
     return grid["coarseness"] if fits else None
 
 
@@ -6373,8 +6940,8 @@ def score_modes(run: Run, weights: Weights) -> list[Score]:
         with frozen_heap():
             scores.append(run.evaluate(weights, mode))
         if (unmixed := scores[-1].unmixed) and model_mode(job.cfg) != "plain":  # Else that line stands already.
-            log_score(job.log, f"{job.cfg.export}_{EVALUATORS[model_mode(job.cfg)].label}", unmixed)
-        log_score(job.log, f"{job.cfg.export}_{EVALUATORS[mode].label}", scores[-1])
+            log_score(job.log, f"{job.cfg.export}_{mode_label(model_mode(job.cfg))}", unmixed)
+        log_score(job.log, f"{job.cfg.export}_{mode_label(mode)}", scores[-1])
     if job.world.largest(graphs_compiled() - graphs):
         job.log.warn("the evaluation's time includes a recompile.")
     if job.world.device.type == "cuda":
@@ -6421,7 +6988,7 @@ def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
     exported = Exported(**notes["export"])
     train_seconds = trained.loop_seconds + exported.calibration_seconds
     total_bytes = len(run.code) + model_bytes
-    seen = trained.steps * cfg.train_batch_tokens
+    seen = trained.tokens_seen or trained.steps * cfg.train_batch_tokens
     return {
         "format_version": RUN_VERSION,
         "run_id": run.folder.path.name,
@@ -6433,7 +7000,6 @@ def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
         "unmixed_bpb": final.unmixed and final.unmixed.bpb,
         "train_seconds": train_seconds,
         "eval_seconds": final.seconds,
-        "tokens_seen": seen,
         "step_avg_ms": 1000 * trained.loop_seconds / max(1, trained.steps),
         "tokens_per_second": seen / (trained.loop_seconds or 1),
         "model_params": notes["model_params"],
@@ -6442,8 +7008,10 @@ def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
         "bytes_total": total_bytes,
         "bits_per_weight": bits_per_weight(run.scorer, model_bytes),
         "resumes": notes["resumes"],
+        "overlaps": notes["overlaps"],
         **trained._asdict(),
         **exported._asdict(),
+        "tokens_seen": seen,
         "verdict": {
             "size": total_bytes <= cfg.artifact_bytes,
             "train_time": train_seconds <= (cfg.max_wallclock_seconds or math.inf),
@@ -6527,6 +7095,9 @@ def explain(error: Exception) -> str:
             "out of memory. Lower MICRO_BATCH_TOKENS or set RECOMPUTE=1; neither changes the maths. If that does not "
             f"help, the model, a sequence length or the batch is too large for this machine. ({text[:200]})"
         )
+    if type(error).__module__ == "torch._dynamo.exc" and type(error).__name__ in ("Unsupported", "UserError"):
+        places = re.findall(r"line \d+, in \w+", str(error).partition("from user code")[2])
+        return f"the model cannot be compiled whole ({', '.join([text[:200], *places[-1:]])}). Set GRAPH_BREAKS=1."
     if isinstance(error, dist.DistError) or (isinstance(error, RuntimeError) and "gloo" in text):
         return f"another rank died, or gave no answer within DIST_TIMEOUT_SECONDS. RESUME=1 goes on. ({text[:300]})"
     return text if isinstance(error, (UserError, OSError)) else ""

@@ -36,7 +36,8 @@ def shown(value):
 
 def page():
     specs, lines = {spec.name: spec for spec in dataclasses.fields(gpt.Config)}, [INTRODUCTION.rstrip()]
-    for line in inspect.getsource(gpt.Config).splitlines():
+    source = re.sub(r"^    (# .*\.)\n(.*_knob\(.*)", r"\2  \1", inspect.getsource(gpt.Config), flags=re.MULTILINE)
+    for line in source.splitlines():
         if heading := re.fullmatch(r"    # ([\w ]+)", line):
             lines += [
                 "",

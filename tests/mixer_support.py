@@ -61,7 +61,7 @@ def on_random_tokens(world):
 
 def measure(world, mode):
     card = scorecard(mode, text(), world)
-    world.sum(mixed := torch.tensor(card.mixed))
+    world.sum(mixed := torch.tensor(card.stages.mixed))
     return {
         "losses": card.nats,
         "unmixed": card.unmixed,

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor
 
 import train_gpt as gpt
@@ -55,21 +56,27 @@ class Comparison(gpt.Mixer):
     """A mixer that passes all it is given to a control too, and notes every loss."""
 
     def __init__(self, job: gpt.Job, tokens: np.ndarray, bos_id: int) -> None:
-        super().__init__(job, tokens, bos_id)
-        self.control = Control(job, tokens, bos_id)
+        edges = gpt.document_edges(tokens, bos_id)
+        super().__init__(job, tokens[:-1], edges)
+        self.control = Control(job, tokens[:-1], edges)
+        self.targets = self.upload(tokens[1:].astype(int))
         self.nats = {
             name: torch.zeros(len(tokens) - 1, device=job.world.device) for name in ("model", "control", "mixer")
         }
 
-    def score_tile(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
+    def correct(self, log_p: Tensor, positions: np.ndarray) -> Tensor:
         t = self.upload(positions)
-        self.nats["model"][t] = -log_p.gather(1, self.tokens[t + 1, None])[:, 0]
-        self.nats["control"][t] = self.control.score_tile(log_p, positions)
-        self.nats["mixer"][t] = super().score_tile(log_p, positions)
-        return self.nats["mixer"][t]
+        logits = {
+            "model": log_p,
+            "control": self.control.correct(log_p, positions),
+            "mixer": super().correct(log_p, positions),
+        }
+        for name, nats in self.nats.items():
+            nats[t] = F.cross_entropy(logits[name], self.targets[t], reduction="none")
+        return logits["mixer"]
 
-    def learn(self, stage: range) -> Iterator[None]:
-        return (None for _ in zip(super().learn(stage), self.control.learn(stage), strict=True))
+    def learn(self, stage: range, targets: np.ndarray) -> Iterator[None]:
+        return (None for _ in zip(super().learn(stage, targets), self.control.learn(stage, targets), strict=True))
 
 
 def ratio_and_error(nats: np.ndarray, sizes: np.ndarray) -> tuple[float, float]:
@@ -100,7 +107,7 @@ def run(args: argparse.Namespace) -> int:
     subject = load_subject(args)
     job = subject.job
     mixer = Comparison(job, subject.tokens, subject.bos_id)
-    if len(mixer.stages) < 2:
+    if not mixer.steps:
         raise UserError(
             f"the mixer would never learn: no document starts after target {min(job.cfg.mixer_learn_at)}. "
             "Give more documents, or lower MIXER_LEARN_AT."

@@ -50,9 +50,10 @@ def _own_model(args: argparse.Namespace, path: Path) -> Subject:
     sizes = spelt[: edges[-1]] * (data.val_bytes / spelt.sum())  # A sidecar may count otherwise than the tokens spell.
 
     def score(mixer: gpt.Mixer) -> None:
-        evaluator = gpt.Mixed(job, model)
-        card = gpt.MixedScorecard(evaluator.inner, tokens)
-        card.mixer = mixer
+        evaluator = gpt.evaluator_for(job, model, "mixer")
+        stages = gpt.CorrectedStages(evaluator, tokens, [])
+        stages.corrections = [mixer]
+        card = gpt.Scorecard(tokens, job.world, stages)
         evaluator.score(card)
         card.close()
 
@@ -98,13 +99,14 @@ def _pretrained_model(args: argparse.Namespace) -> Subject:
     sizes[tokens[:-1] == marker] = [len(tokenizer.decode(ids).encode()) for ids in documents]  # All on a first target.
 
     def score(mixer: gpt.Mixer) -> None:
-        stage_of_end = {stage.stop: stage for stage in mixer.stages[:-1]}
+        stage_of_end = {stage.stop: stage for stage in mixer.steps}
         for first, end in tqdm(list(itertools.pairwise(mixer.edges)), unit="document", disable=None, leave=False):
             with torch.no_grad():
-                log_probs = model(mixer.tokens[None, first:end], use_cache=False).logits[0].log_softmax(1)
-            mixer.score(log_probs, np.arange(end - first), np.arange(first, end))
-            if end in stage_of_end:
-                list(mixer.learn(stage_of_end[end]))
+                log_probs = model(mixer.inputs[None, first:end], use_cache=False).logits[0].log_softmax(1)
+            for _ in gpt.corrected_tiles([mixer], log_probs, np.arange(end - first), np.arange(first, end)):
+                pass
+            if stage := stage_of_end.get(end):
+                list(mixer.learn(stage, tokens[stage.start + 1 : stage.stop + 1]))
 
     # A document that was cut short does not really end where its marker stands, so markers are left out.
     return Subject(job, tokens, marker, sizes, tokens[1:] != marker, "plain", score)

@@ -103,6 +103,8 @@ DEVICE = Device()
 def move_module(module, device):
     """`Module.to`, which for fake tensors would untie tied weights."""
     moved = {id(weight): torch.nn.Parameter(weight.to(device), weight.requires_grad) for weight in module.parameters()}
+    for weight in module.parameters():
+        vars(moved[id(weight)]).update({"declared": weight.declared} if hasattr(weight, "declared") else {})
     moved |= {id(buffer): buffer.to(device) for buffer in module.buffers()}
     tables = [table for part in module.modules() for table in (part._parameters, part._buffers)]
     for table in tables:

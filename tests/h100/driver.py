@@ -14,6 +14,7 @@ import compiler
 import device
 import documents
 import machine
+import numpy as np
 import torch
 from device import DEVICE
 
@@ -124,7 +125,10 @@ class Run:
             plan = self.gpt.plan_step(self.cfg, step, 0.0)
             name = "looped" if plan.looped else "unlooped"
             length = getattr(plan, "seq_len", self.cfg.train_seq_len)
-            plans[name if length == self.cfg.train_seq_len else f"{name} at {length}"].append(plan)
+            name += "" if length == self.cfg.train_seq_len else f" at {length}"
+            tokens = batch_tokens(self.cfg, plan)
+            name += "" if tokens == self.cfg.train_batch_tokens else f", {tokens} tokens"
+            plans[name].append(plan)
         return {name: (len(found) / CLOCK_SAMPLES, found[0]) for name, found in plans.items()}
 
     def steps(self):
@@ -149,17 +153,25 @@ class Run:
         for name, knobs in EVALUATIONS.items():
             in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **FROZEN_ALONE | knobs))
             mode = self.gpt.final_mode(in_mode.cfg)
-            tokens = self.gpt.EVALUATORS[mode](in_mode, model).rehearsal_tokens()
+            tokens = self.gpt.evaluator_for(in_mode, model, mode).rehearsal_tokens()
+            if mode in self.gpt.CORRECTIONS:  # A first document, to learn from.
+                tokens = np.r_[documents.typical_tokens(1024), tokens]
+                tokens[1024] = documents.BOS_ID
             with DEVICE.recording() as launches:
                 self.gpt.target_losses(in_mode, model, tokens, mode)
             yield name, launches
 
     def typical_batches(self, trainer, plan):
-        cfg, world = trainer.job.cfg, trainer.job.world
+        world = trainer.job.world
+        cfg = replace(trainer.job.cfg, train_batch_tokens=batch_tokens(trainer.job.cfg, plan))
         microbatches = self.gpt.plan_microbatches(cfg, world.rank, world.size)
         blocks = documents.step_tokens(cfg.train_batch_tokens, microbatches)[None]
         takes_plan = "plan" in inspect.signature(trainer.batches).parameters  # Older scripts' does not.
         return trainer.batches(blocks, plan) if takes_plan else trainer.batches(blocks)
+
+
+def batch_tokens(cfg, plan):
+    return getattr(plan, "batch_tokens", cfg.train_batch_tokens)  # Older scripts' plans lack it.
 
 
 def work_in(batches):

@@ -42,13 +42,15 @@ def predict(gpt, run):
     tokens = validation_tokens()
     parts = {}
     with DEVICE.recording() as setup:
-        card = gpt.MixedScorecard(evaluator, tokens) if job.cfg.mixer_enabled else evaluator.scorecard(tokens)
+        stages = gpt.CorrectedStages(evaluator, tokens, [gpt.Mixer]) if job.cfg.mixer_enabled else None
+        card = gpt.Scorecard(tokens, job.world, stages)
     if job.cfg.mixer_enabled:
         # LoRA too may fall back on frozen batches, so the distributions of one are held meanwhile.
         held = torch.empty(evaluator.frozen.rows, evaluator.frozen.length, job.cfg.vocab_size, device=job.world.device)
         parts["index"] = mixer_cost.price(setup)
-        parts["mixing"] = mixer_cost.price_mixing(card.mixer, busiest_batches(gpt, evaluator, card))
-        parts["learning"] = mixer_cost.price_learning(card.mixer)
+        batches = busiest_batches(gpt, evaluator, card)
+        parts["mixing"] = mixer_cost.price_mixing(card, batches, gpt.tile_size(job.world.device))
+        parts["learning"] = mixer_cost.price_learning(card)
         del held
     if job.cfg.ttt_enabled:
         parts["lora"] = lora_cost.price(gpt, evaluator, card)

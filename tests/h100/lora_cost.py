@@ -51,7 +51,7 @@ class StepPrices:
 def stage_shares(gpt, evaluator, card):
     """By stage and then by rank, the documents that the evaluation deals."""
     documents = gpt.split_documents(card.tokens, evaluator.model.bos_id)
-    return [evaluator.deal([span for span in documents if span.start in stage]) for stage in card.stages]
+    return [evaluator.deal([span for span in documents if span.start in stage]) for stage in card.stages.ranges]
 
 
 def price(gpt, evaluator, card):

@@ -20,8 +20,8 @@ def price(launches, times=1):
 def frozen_batches(evaluator, card):
     """The targets of each of this rank's batches, and the positions that get a distribution."""
     windows = evaluator.windows(card.tokens)
-    for stage in card.stages:
-        share = card.share(windows, stage)
+    for stage in card.stages.ranges:
+        share = card.stages.share(windows, stage)
         for at in range(0, len(share), evaluator.rows):
             targets = sum(window.end - window.first for window in share[at : at + evaluator.rows])
             yield targets, evaluator.rows * evaluator.length
@@ -37,30 +37,34 @@ def lora_batches(evaluator, documents):
             yield int(left.sum()), size * np.count_nonzero(left)
 
 
-def tile_launches(mixer, size, side_by_side=64):
+def tile_launches(card, size, side_by_side=64):
     """The second tile of some documents, which has sums to carry in and out, and targets to keep."""
+    mixer = card.stages.corrections[0]
     starts = mixer.edges[:-1][np.diff(mixer.edges) > 2 * size // side_by_side][:side_by_side]
     log_probs = torch.empty(size, mixer.cfg.vocab_size, device=mixer.world.device)
     for positions in np.split(starts[:, None] + np.arange(2 * size // side_by_side), 2, axis=1):
         with DEVICE.recording() as launches:
-            mixer.score(log_probs, np.arange(size), positions.ravel())
+            card.add_distributions(log_probs, np.arange(size), positions.ravel())
     return launches
 
 
-def price_mixing(mixer, batches):
+def price_mixing(card, batches, tile):
+    card.stages.in_time = lambda reserve: True
     tiles = collections.Counter(
-        ROUNDING * math.ceil(min(mixer.tile, targets - at) / ROUNDING)
+        ROUNDING * math.ceil(min(tile, targets - at) / ROUNDING)
         for targets, _ in batches
-        for at in range(0, targets, mixer.tile)
+        for at in range(0, targets, tile)
     )
-    figures = sum((price(tile_launches(mixer, size), count) for size, count in tiles.items()), collections.Counter())
+    figures = sum((price(tile_launches(card, size), count) for size, count in tiles.items()), collections.Counter())
     # The scoring graph reads its logits twice more, and writes them out in float32.
-    figures["device"] += 8 * mixer.cfg.vocab_size * sum(positions for _, positions in batches) / cost.BANDWIDTH
+    vocab_size = card.stages.corrections[0].cfg.vocab_size
+    figures["device"] += 8 * vocab_size * sum(positions for _, positions in batches) / cost.BANDWIDTH
     return figures
 
 
-def price_learning(mixer):
-    steps = mixer.learn(mixer.stages[0])
+def price_learning(card):
+    mixer = card.stages.corrections[0]
+    steps = mixer.learn(card.stages.ranges[0], card.tokens[1:])
     next(steps)
     with DEVICE.recording() as launches:
         next(steps)

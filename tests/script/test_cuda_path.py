@@ -60,7 +60,7 @@ def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recip
     monkeypatch.setattr(
         gpt,
         "compiled",
-        lambda function, _: torch.compile(
+        lambda function, *_: torch.compile(
             function, backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True, dynamic=False
         ),
     )
@@ -76,7 +76,7 @@ def test_a_full_size_step_is_whole_graphs_with_ten_collectives_and_no_sync(recip
         plan = gpt.plan_step(cfg, 8000, 590)
         trainer.backward([gpt.Batch(tokens, tokens, bounds)], plan)
         unreached = {name.split(".")[-1] for name, weight in trainer.model.named_parameters() if weight.grad is None}
-        trainer.optimizer.adam.step = lambda: None  # torch's fused AdamW has no fake kernel for the CPU.
+        trainer.optimizer.updaters[0].inner.step = lambda: None  # torch's fused AdamW has no fake kernel for the CPU.
         trainer.update(plan)
     assert unreached <= {"lanes"} and len(graphs) == 1 + 4  # The model, and Newton-Schulz for each shape.
     narrow = {

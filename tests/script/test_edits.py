@@ -3,10 +3,11 @@
 import json
 import re
 
+import numpy as np
 import pytest
 import torch
 from forks import QUICK, Fork, after, before
-from support import FRONTIER, ROOT, SCRIPT, read_result, tiny_env, train
+from support import CONTENDER, FRONTIER, ROOT, SCRIPT, read_result, tiny_env, train
 
 import train_gpt as gpt
 
@@ -36,7 +37,7 @@ def idea(title):
 
 
 def assert_sound(result):
-    assert all(result["probes"].values()) and len(result["probes"]) == 4
+    assert all(result["probes"].values()) and len(result["probes"]) >= 7
     assert result["val_loss"] < 5 and abs(result["artifact_plain_bpb"] - result["float_plain_bpb"]) < 0.02
 
 
@@ -63,13 +64,105 @@ def test_the_manuals_length_schedule_sets_each_batch_and_needs_no_late_graph(for
     backward = edited.gpt.Trainer.backward
 
     def watched(trainer, batches, plan):
-        lengths.append(batches[0].inputs.size(1))
+        lengths.append(tuple(batches[0].inputs.shape))
         return backward(trainer, batches, plan)
 
     monkeypatch.setattr(edited.gpt.Trainer, "backward", watched)
     small = {"NUM_LAYERS": 1, "VE_ENABLED": 0, "WINDOW_ATTN_SIZE": 0, "NUM_GPUS_LONG": 0}
     result = edited.train(SHORT_UNTIL=0.5, COMPILE=1, **small)
-    assert lengths[-12:] == [16] * 6 + [32] * 6 and result["recompiles"] == 0
+    assert lengths[-12:] == [(16, 16)] * 6 + [(16, 32)] * 6 and result["recompiles"] == 0
+    assert result["tokens_seen"] == 6 * 256 + 6 * 512
+
+
+def pause_and_resume(edited, monkeypatch, **settings):
+    """The result of a run that was paused after its fifth step."""
+    step = edited.gpt.Loop.step
+
+    def pausing(loop, plan):
+        step(loop, plan)
+        loop.monitor.interrupts.requested = loop.trainer.step == 5
+
+    with monkeypatch.context() as patch:
+        patch.setattr(edited.gpt.Loop, "step", pausing)
+        assert edited.status(**settings, RUN_ID="paused", RESUME=1) == 75
+    return edited.train(**settings, RUN_ID="paused", RESUME=1)
+
+
+def test_a_batch_schedule_skips_no_text_and_resumes_exactly(fork, monkeypatch):
+    edited, texts = fork(*idea("A length schedule")), []
+    batches, settings = edited.gpt.Trainer.batches, {"SHORT_UNTIL": 0.5, "TRAIN_BATCH_TOKENS": 1024}
+    monkeypatch.setattr(edited.gpt.Trainer, "batches", lambda t, x, plan: texts.append(x) or batches(t, x, plan))
+    whole = edited.train(**settings)
+    cfg = edited.gpt.Config.from_env(edited.env(**settings))
+    loader = edited.gpt.Loader(cfg, edited.gpt.Dataset(cfg, edited.gpt.Log()))
+    assert np.array_equal(np.concatenate(texts), loader.take((0, 0), (6 * 512 + 6 * 1024) // 64)[0])
+    resumed = pause_and_resume(edited, monkeypatch, **settings)
+    assert (resumed["val_bpb"], resumed["tokens_seen"]) == (whole["val_bpb"], whole["tokens_seen"])
+
+
+def test_a_batch_that_cannot_be_shared_out_is_refused(fork, capsys):
+    assert fork(("batch_tokens=cfg.train_batch_tokens,", "batch_tokens=100 if progress > 0.9 else 512,")).status() == 2
+    output = capsys.readouterr()
+    assert "batch of 100 tokens must be a multiple of 512" in output.err and "train_loss" not in output.out
+
+
+def test_the_manuals_extra_loss_trains_and_is_logged_but_is_not_scored(fork, dataset, tmp_path, capsys):
+    edited = fork(*idea("An extra loss"))
+    result = edited.train()
+    loss, z, nats = map(float, re.search(r"train_loss:(\S+) .* z:(\S+) nats:(\S+)", capsys.readouterr().out).groups())
+    assert loss == pytest.approx(nats + 1e-3 * z, abs=1e-3) and z > 30
+    assert result["val_bpb"] == train(dataset, tmp_path, **QUICK, START_FROM=edited.out / "run/model.bin")["val_bpb"]
+    assert result["val_bpb"] != train(dataset, tmp_path, **QUICK, RUN_ID="stock")["val_bpb"]
+
+
+@pytest.mark.parametrize("title", ["A token mixer that respects documents", "A mixture of experts", "An output layer"])
+def test_the_manuals_layers_work_through_lora_and_the_mixer(fork, title):
+    result = fork(*idea(title)).train(**CONTENDER | {"LOGIT_SOFTCAP": 0, "MIXER_LEARN_AT": 100, "TTT_CHUNK_SIZE": 64})
+    assert_sound(result)
+    assert result["probes"]["documents"]
+
+
+@pytest.mark.parametrize("recompute", [0, 1])
+def test_a_blocks_loss_reaches_the_gradient_of_a_compiled_model(fork, traced, recompute):
+    edited = fork(*idea("A mixture of experts")).gpt
+    cfg = edited.Config.from_env(tiny_env(VOCAB_SIZE=9, NUM_LAYERS=2, VE_ENABLED=0, RECOMPUTE=recompute))
+    model = edited.GPT(cfg)
+    edited.set_weights(edited.weights_of(model), edited.initial_weights(cfg))
+    losses, figures = edited.compiled(edited.training_loss, True)(model, edited.probe_batch(model), edited.Pass())
+    losses.mean().backward()
+    # Fresh experts add nothing, so only that loss can move a router. An even split gives 0.01 a block.
+    assert 0.02 <= figures["balance"] < 0.03 and all(block.mlp.router.weight.grad.any() for block in model.blocks)
+
+
+def test_the_manuals_optimiser_gives_the_published_directions(fork, monkeypatch):
+    edited, norms = fork(*idea("An optimiser")).gpt, []
+    monkeypatch.setattr(edited, "orthogonalise", lambda x, cfg: norms.append(x.norm().item()) or x)
+    cfg = edited.Config.from_env(tiny_env())
+    job = edited.Job(cfg, edited.World(torch.device("cpu")), edited.Log())
+    updater = edited.TwoMomenta({"w": edited.Declared(torch.zeros(4, 3), "matrix", None, False, False)}, job)
+    i, j = torch.arange(1.0, 5).double()[:, None], torch.arange(1.0, 4).double()
+    for t in range(1, 101):
+        updater.part[0] = (t * i * j + i**2 + 3 * j + t**2).sin() / (i * j).sqrt()
+        updater.update(torch.ones(()), edited.plan_step(cfg, 6, 0))
+    assert [norms[t - 1] for t in (1, 10, 100)] == pytest.approx([0.13571, 0.19346, 0.21584], abs=1e-5)
+
+
+@pytest.mark.parametrize(
+    "edits",
+    [idea("An optimiser"), idea("A mixture of experts"), [before(BLOCK_MIX, "u = F.dropout(u, 0.3, self.training)")]],
+    ids=["an optimiser's state", "stacks", "dropout"],
+)
+def test_a_paused_fork_ends_with_the_same_bytes(fork, monkeypatch, edits):
+    edited = fork(*edits)
+    assert_sound(edited.train())
+    pause_and_resume(edited, monkeypatch)
+    assert (edited.out / "paused/model.bin").read_bytes() == (edited.out / "run/model.bin").read_bytes()
+
+
+def test_the_manuals_scheduled_value_is_saved_as_it_ended_and_needs_no_late_graph(fork, traced):
+    edited = fork(*idea("A value that changes mid-run"))
+    result = edited.train(COMPILE=1, NUM_LAYERS=2, VE_ENABLED=0, NUM_GPUS_LONG=0, ITERATIONS=6, WINDOW_ATTN_SIZE=0)
+    assert all(result["probes"].values()) and result["recompiles"] == 0 and edited.weights()["skip_gain.value"] == 0.5
 
 
 def test_a_length_that_does_not_divide_the_longest_is_refused(fork, capsys):
@@ -139,10 +232,8 @@ STOCK = [
     ),
     before(BLOCK_MIX, "u = u + 0.1 * self.linear(self.convolution(F.pad(self.norm(u).mT, (2, 0))).mT)"),
     before(
-        "    return cross_entropy(model.logits(hidden)",
-        "if model.training:",
-        "    later = cross_entropy(model.ahead(hidden), targets.roll(-1, 1), 0)",
-        "    return cross_entropy(model.logits(hidden), targets, model.cfg.logit_softcap) + 0.1 * later",
+        "    return sum(output.losses.values(), nats)",
+        "nats = nats + 0.1 * cross_entropy(model.ahead(output.hidden), batch.targets.roll(-1, 1), 0)",
     ),
 ]
 

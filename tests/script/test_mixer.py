@@ -18,7 +18,7 @@ from golf.runs.logs import parse_log
 
 
 def new_mixer(tokens, bos_id=MARKER, **settings):
-    return gpt.Mixer(local_job(tiny_config(**SETTINGS | settings)), tokens, bos_id)
+    return gpt.Mixer(local_job(tiny_config(**SETTINGS | settings)), tokens[:-1], gpt.document_edges(tokens, bos_id))
 
 
 def interleaved_tiles(edges, rng):
@@ -75,10 +75,11 @@ def mixed_losses(tokens, bos_id=MARKER, **settings):
     mixer = new_mixer(tokens, bos_id, VOCAB_SIZE=64, MIXER_CANDIDATES=8, **settings)
     uniform = torch.full((1, 64), -math.log(64))
     losses = []
-    for stage in mixer.stages:
-        losses.append(mixer.score(uniform, np.zeros(len(stage), int), np.array(stage)))
+    for stage in gpt.plan_stages(mixer.cfg, mixer.edges):
+        for positions, log_q in gpt.corrected_tiles([mixer], uniform, np.zeros(len(stage), int), np.array(stage)):
+            losses.append(-log_q[range(len(positions)), tokens[positions + 1]])
         if stage in mixer.steps:
-            list(mixer.learn(stage))
+            list(mixer.learn(stage, tokens[1:][stage]))
     return torch.cat(losses)
 
 
@@ -144,9 +145,10 @@ def on_the_clock(mode, limit, monkeypatch, mixing_seconds, step_seconds=0):
 
         return call
 
+    pay_for_step = costing(lambda _: None, lambda _: step_seconds)
     with monkeypatch.context() as patch:
-        patch.setattr(gpt.Mixer, "score_tile", costing(gpt.Mixer.score_tile, lambda _, x, t: mixing_seconds * len(t)))
-        patch.setattr(gpt.F, "cross_entropy", costing(gpt.F.cross_entropy, lambda *_: step_seconds))
+        patch.setattr(gpt.Mixer, "correct", costing(gpt.Mixer.correct, lambda _, x, t: mixing_seconds * len(t)))
+        patch.setattr(gpt.Mixer, "learn", lambda *args, learn=gpt.Mixer.learn: map(pay_for_step, learn(*args)))
         settings = {"MAX_EVAL_SECONDS": limit, "MIXER_LEARN_AT": "20,400", "TTT_BATCH_SIZE": 2}
         card = scorecard(mode, np.tile(text(), 6), log=log, **settings)
     return card, clock.now, " ".join(log.cautions)
@@ -155,20 +157,20 @@ def on_the_clock(mode, limit, monkeypatch, mixing_seconds, step_seconds=0):
 @pytest.mark.parametrize("mode", ["stream", "lora"])
 def test_it_stops_mixing_rather_than_overrun(mode, monkeypatch):
     card, seconds, warnings = on_the_clock(mode, 150, monkeypatch, mixing_seconds=0.3)
-    assert 100 < seconds < 150 and 0 < card.passed_over < 899
-    assert f"{card.passed_over} targets were scored without it" in warnings
-    assert (card.nats == card.unmixed).sum() >= card.passed_over
+    assert 100 < seconds < 150 and 0 < card.stages.passed_over < 899
+    assert f"{card.stages.passed_over} targets were scored without it" in warnings
+    assert (card.nats == card.unmixed).sum() >= card.stages.passed_over
 
 
 def test_it_stops_learning_first(monkeypatch):
     card, seconds, warnings = on_the_clock("stream", 70, monkeypatch, mixing_seconds=0.02, step_seconds=3)
-    assert seconds < 70 and 0 < card.steps < sum(card.mixer.steps.values())
+    assert seconds < 70 and 0 < card.stages.steps < card.stages.planned_steps
     assert "steps were not taken, and 0 targets" in warnings
 
 
 def test_lora_stops_early_enough_to_leave_the_mixer_its_time(monkeypatch):
     card, seconds, warnings = on_the_clock("lora", 80, monkeypatch, mixing_seconds=0.03)
-    assert seconds < 80 and "were scored frozen" in warnings and card.passed_over == 0
+    assert seconds < 80 and "were scored frozen" in warnings and card.stages.passed_over == 0
 
 
 @pytest.mark.parametrize("mode", MODES)
@@ -177,15 +179,15 @@ def test_the_projection_counts_the_model_the_mixing_and_the_learning(mode, monke
     job, model = local_job(cfg), random_model(cfg)
     val = np.tile(text(), 20)
     clock = PassClock(monkeypatch, lambda passes: 0)
-    hidden, score_tile, cross_entropy = gpt.GPT.hidden, gpt.Mixer.score_tile, gpt.F.cross_entropy
+    hidden, correct, learn = gpt.GPT.hidden, gpt.Mixer.correct, gpt.Mixer.learn
 
     def after(seconds, result):
         clock.now += seconds
         return result
 
     monkeypatch.setattr(gpt.GPT, "hidden", lambda m, x, *rest: after(x.numel(), hidden(m, x, *rest)))
-    monkeypatch.setattr(gpt.Mixer, "score_tile", lambda m, x, t: after(2 * len(t), score_tile(m, x, t)))
-    monkeypatch.setattr(gpt.F, "cross_entropy", lambda *args: after(200, cross_entropy(*args)))
+    monkeypatch.setattr(gpt.Mixer, "correct", lambda m, x, t: after(2 * len(t), correct(m, x, t)))
+    monkeypatch.setattr(gpt.Mixer, "learn", lambda *args: (after(200, step) for step in learn(*args)))
     projected = gpt.project_evaluation(job, model, val, "mixer")
     start = clock.now
     gpt.target_losses(local_job(gpt.replace(cfg, max_eval_seconds=0)), model, val, "mixer")
@@ -227,10 +229,10 @@ def test_the_rehearsal_probes_the_distributions_that_the_mixer_reads(mode, monke
 
 def test_an_edit_to_the_loss_that_the_mixer_would_miss_stops_the_rehearsal(monkeypatch):
     sound = gpt.token_losses
-    monkeypatch.setattr(gpt, "token_losses", lambda *args: 1.1 * sound(*args))
+    monkeypatch.setattr(gpt, "token_losses", lambda *args: 1.01 * sound(*args))
     cfg = tiny_config(**SETTINGS)
-    with pytest.raises(gpt.UserError, match="same edit in `token_distributions`"):
-        gpt.rehearse_evaluation(local_job(cfg), random_model(cfg), text())
+    with pytest.raises(gpt.UserError, match="off the model's own distribution"):
+        gpt.probe_normalisation(local_job(cfg), random_model(cfg))
 
 
 def test_compiled_graphs_give_the_same_losses(traced):

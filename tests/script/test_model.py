@@ -127,7 +127,7 @@ def test_the_loss_and_its_gradient_match_torch(cap):
     logits, targets = (5 * torch.randn(3, 400, 500)).requires_grad_(), torch.randint(-1, 500, (3, 400))
     capped = cap * torch.tanh(logits / cap) if cap else logits
     wanted = F.cross_entropy(capped.transpose(1, 2), targets, ignore_index=-1, reduction="none")
-    got, direction = gpt.cross_entropy(logits, targets, cap), torch.randn(3, 400)
+    got, direction = gpt.fused_loss(logits, targets, cap), torch.randn(3, 400)
     torch.testing.assert_close(got, wanted)
     torch.testing.assert_close(*(torch.autograd.grad(loss, logits, direction) for loss in (got, wanted)))
 

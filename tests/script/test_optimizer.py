@@ -11,8 +11,9 @@ import train_gpt as gpt
 def test_every_parameter_has_exactly_one_optimiser(settings):
     model = random_model(tiny_config(**settings))
     optimizer = gpt.Optimizer(model, local_job(model.cfg))
-    muon = [weight for stack in optimizer.muons for weight in stack.weights]
-    adam = [weight for group in optimizer.adam.param_groups for weight in group["params"]]
+    adamw, *muons = optimizer.updaters
+    muon = [weight for stack in muons for weight in stack.weights.values()]
+    adam = [weight for group in adamw.inner.param_groups for weight in group["params"]]
     assert sorted(map(id, muon + adam)) == sorted(map(id, model.parameters()))
     assert len(muon) == 6 * model.cfg.num_layers
 
@@ -36,7 +37,7 @@ def test_steps_match_torchs_own_muon_and_adamw():
             a.grad = scale * torch.randn_like(a)
             b.grad = a.grad.clone()
         norm = torch.nn.utils.clip_grad_norm_(theirs.parameters(), 50)
-        torch.testing.assert_close(optimizer.step(0.5, 0.9), norm)
+        torch.testing.assert_close(optimizer.step(gpt.plan_step(cfg, 0, 0)._replace(lr_scale=0.5, momentum=0.9)), norm)
         for reference in references:
             reference.step()
     for name, got in gpt.weights_of(ours).items():

@@ -115,7 +115,7 @@ def test_a_poor_result_gets_a_warning_that_scoring_again_repeats(dataset, tmp_pa
 
 def test_resumed_training_and_a_gap_in_the_validation_shards_get_warnings(dataset, tmp_path):
     data = shutil.copytree(dataset, tmp_path / "data")
-    shutil.copy(data / "fineweb_val_000000.bin", data / "fineweb_val_000002.bin")
+    (data / "fineweb_train_000002.bin").rename(data / "fineweb_val_000002.bin")
     assert status(data, tmp_path, EXIT_AFTER_SECONDS=1e-9) == 0
     gap, resumed = train(data, tmp_path, RESUME=1)["warnings"]
     assert "lacks fineweb_val_000001.bin" in gap and "stopped and resumed" in resumed

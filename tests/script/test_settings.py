@@ -67,13 +67,13 @@ def test_a_pasted_command_gets_one_warning_and_no_wrong_guess(capsys):
     assert warning.endswith("They suggest RECIPE=frontier, but this run has window.") and "NCCL" not in warning
 
 
-def test_every_variable_of_real_entries_is_a_knob_or_is_named(capsys, reference_data):
-    commands = sorted((reference_data.parent / "cases/launch").glob("*.env"))
-    assert commands
-    for path in commands:
-        names = set(re.findall(r"^(\w+)=", path.read_text(), re.MULTILINE))
-        (warning,) = gpt.unread_variables(dict.fromkeys(names, "1"), "window")
-        assert names - KNOBS - set(re.findall(r"\w+", warning)) <= {"NCCL_NET", "PYTORCH_CUDA_ALLOC_CONF"}
+def test_the_record_entrys_variables_that_are_no_knobs_are_all_named():
+    names = """CASEOPS_ENABLED EMBED_BITS MATRIX_CLIP_SIGMAS MLP_CLIP_SIGMAS COMPRESSOR LQER_ENABLED LQER_ASYM_GROUP
+    AWQ_LITE_ENABLED PHASED_TTT_PREFIX_DOCS GLOBAL_TTT_LR TTT_EVAL_SEQ_LEN GPTQ_RESERVE_SECONDS DATA_DIR TTT_O_LORA
+    TTT_SHORT_DOC_LEN TTT_MASK TTT_LOCAL_LR_MULT NGRAM_TILT_ENABLED TOKEN_ORDER TOKEN_BOOST ASYM_LOGIT_RESCALE
+    GATED_ATTN_QUANT_GATE FUSED_CE_ENABLED TRAIN_SEQ_SCHEDULE_MODE EVAL_INCLUDE_TAIL WINDOW_SIZE SEQS_PER_GPU"""
+    (warning,) = gpt.unread_variables(dict.fromkeys(names.split(), "1"), "window")
+    assert set(names.split()) <= set(re.findall(r"\w+", warning))
 
 
 def test_help_lists_every_knob_and_starts_no_run(tmp_path):

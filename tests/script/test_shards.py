@@ -73,20 +73,19 @@ def test_tokenmonster_bytes_match_the_real_decoder(reference_data):
         assert marked.target_bytes(np.array([marked.bos_id, *vector["ids"]])).sum() == len(vector["decoded_hex"]) // 2
 
 
-def test_the_overcounting_scylla_table_is_reported_and_not_used(reference_data, capsys):
+def test_the_overcounting_scylla_table_is_not_used(reference_data, capsys):
     vocab, meta = (reference_data / "scylla" / name for name in ("candidate.vocab", "candidate.meta.npz"))
     data = open_data(
         reference_data / "shards/scylla", gpt.Log(), TOKENIZER_PATH=vocab, TOKENIZER_META_PATH=meta, VOCAB_SIZE=998
     )
     assert data.val_bytes == 569_752
-    assert "overcounts bytes by +4.09% (593083 for 569752) and is not used" in capsys.readouterr().out
+    assert "TOKENIZER_META_PATH is not used" in capsys.readouterr().out
 
 
-def test_the_marker_past_a_tokenmonster_vocabulary_is_recognised(reference_data, tmp_path, capsys):
+def test_the_marker_past_a_tokenmonster_vocabulary_is_recognised(reference_data, tmp_path):
     write_shard(tmp_path / "fineweb_val_000000.bin", [1253, 1024 + ord("a"), 1253, 1024 + ord("b")])
     data = open_data(tmp_path, gpt.Log(), TOKENIZER_PATH=reference_data / "scylla/scylla.vocab", VOCAB_SIZE=1254)
     assert (data.tokenizer.bos_id, data.val_bytes) == (1253, 2)
-    assert "agrees" in capsys.readouterr().out
 
 
 def test_a_cut_tokenmonster_vocabulary_is_refused(reference_data, tmp_path):

@@ -20,7 +20,7 @@ class Simulation:
     def __init__(self, cfg, step_seconds, stalls, rng):
         self.job = gpt.Job(cfg, gpt.World(torch.device("cpu")), gpt.Log(silent=True))
         self.costs, self.stalls, self.rng = step_seconds, sorted(stalls), rng
-        self.step, self.seconds, self.now = 0, 0.0, 0.0
+        self.step, self.seconds, self.now, self.figures = 0, 0.0, 0.0, {}
         self.cursor, self.qat_grid, self.step_seconds = (0, 0), None, step_seconds[0]
 
     def batches(self, *_):
@@ -38,7 +38,8 @@ class Simulation:
 
     def run(self, monkeypatch, folder):
         monkeypatch.setattr(gpt.time, "perf_counter", lambda: self.now)
-        loader = types.SimpleNamespace(cfg=self.job.cfg, block=1, take=lambda cursor, _: (None, cursor))
+        block = self.job.cfg.train_batch_tokens // self.job.cfg.virtual_gpus
+        loader = types.SimpleNamespace(cfg=self.job.cfg, block=block, take=lambda cursor, _: ([0], cursor))
         loop = gpt.Loop(self, loader, gpt.Checkpoints(self.job, folder), gpt.Interrupts())
         reason = loop.run(lambda: 1.0, gpt.GridSearch(lambda: 0.0, 0.0))
         loop.monitor.review(loop.plan, reason)

@@ -38,6 +38,14 @@ def decoded_bytes(data: Dataset) -> int:
     return _over_targets(lambda piece: len(data.decode(piece)) - len(data.decode(piece[:1])), data.val)
 
 
+def meta_bytes(path: Path, tokens: np.ndarray) -> int:
+    """The bytes that a .meta.npz table claims for these targets."""
+    with script().reading(path, "a .meta.npz byte table"), np.load(path) as meta:
+        tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
+        base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
+        return int(script().Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
+
+
 def claims(data: Dataset, decoded: int, meta: Path | None) -> list[Claim]:
     # The challenge's rule gives nothing for a space that opens a document, and a cut can fall inside a marker.
     slack_below = 1 + int(np.count_nonzero(data.val == data.tokenizer.bos_id))
@@ -56,7 +64,7 @@ def claims(data: Dataset, decoded: int, meta: Path | None) -> list[Claim]:
         counted = _over_targets(lambda piece: data.tokenizer.target_bytes(piece).sum(), data.val)
         found.append(claim(data.tokenizer_path.name, counted))
     if meta:
-        found.append(claim(meta.name, _over_targets(lambda piece: script().meta_bytes(meta, piece), data.val)))
+        found.append(claim(meta.name, _over_targets(lambda piece: meta_bytes(meta, piece), data.val)))
     return found
 
 

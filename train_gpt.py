@@ -6,23 +6,27 @@
 
 To compete, read these five sections and stop:
     Config       the knobs and the recipes
-    Model        what each weight is for, the forward pass and the loss
+    Model        what each weight is for, the forward pass, the loss that trains and the loss that scores
     Optimizer    sharded Muon and AdamW
     Schedule     the plan of a step, weight averaging
-    Training     the step and its loop
+    Training     the step, its loop, and the outline of a run
 
-Then, as needed:
-    Evaluation   bits per byte: plain, sliding, stream, test-time training
+To review a score, also read:
+    Evaluation   bits per byte: plain, sliding, stream, test-time training, corrections
     Mixer        a small network that corrects the model from counts of the text so far
     Export       curvature, rounding, entropy coding, the artifact
     Attention    one contract over four back ends
     Kernels      faster forms of the model's operations, and the choice among them
     Data         shards, bytes per target, the loader, a step's microbatches
     Runtime      ranks and collectives, the log, files that survive a crash
-    Supervision  the clock, reports of steps, checkpoints
+    Clock        the training time, reports of steps
+    Stages       train, export, reload, score
+
+The rest decides no score:
+    Checkpoints  signals, saving and restoring
     Settings     reading and checking the variables
     Rehearsal    all that is proved and measured before the clock starts
-    Main         train, export, reload, score
+    Launch       the run's folder, resuming, errors
 
 Shapes: B rows of a batch, T positions, D model width, H query heads, G key/value heads, E head width, V vocabulary.
 """
@@ -56,6 +60,7 @@ import sys
 import tempfile
 import textwrap
 import time
+import uuid
 import zlib
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
@@ -102,7 +107,7 @@ def knob(
 
 def train_knob(*values: Any, needs: str = "", **limits: Any) -> Any:
     """Like `maths_knob`, but only training reads it."""
-    return knob("maths", *values, needs=f"!start_from {needs}", **limits)
+    return maths_knob(*values, needs=f"!start_from {needs}", **limits)
 
 
 model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
@@ -1426,7 +1431,7 @@ class Loop:
         self.plan = plan
         self.monitor.announce(plan)
         seed = digest([trainer.job.cfg.seed, world.rank, trainer.step])  # So a resumed run has the same dropout.
-        torch.manual_seed(int(seed[:8], 16))
+        world.seed(int(seed[:8], 16))
         blocks, cursor = self.upcoming.pop(plan.batch_tokens)
         batches = trainer.batches(blocks, plan)
         began = world.stamp()
@@ -1438,6 +1443,22 @@ class Loop:
         self.upcoming.refill()
         figures = torch.stack([loss, *norms, *trainer.figures.values()])
         self.monitor.add(plan, figures, began, computed, waited=time.perf_counter() - asked)
+
+
+def complete(run: Run, saved: Json | None) -> Json | None:
+    """A whole run, and its result; None if it is paused. A stage whose file is there already is not repeated."""
+    folder = run.folder
+    open_log(run)
+    if saved:
+        adopt(run, saved)  # START_FROM's.
+    trains = not folder.whole
+    exports = "model.bin" not in folder.whole
+    rehearsal = rehearse(run, trains, exports)
+    if trains and not train(run, rehearsal):
+        return None
+    if exports:
+        export(run, folder.load("weights.pt"), rehearsal)
+    return score(run, folder.load("model.bin"), rehearsal)
 
 
 # ......................................................................................................................
@@ -1761,9 +1782,10 @@ class Budget:
         # A machine's speed drifts, so look again now and then, for at most a hundredth of the time.
         self.stale_at = self.checked + max(self.limit / 20, 100 * self.batch_seconds)
 
-    def fits(self, frozen_windows: float, reserve: float) -> bool:
+    def spare(self, frozen_windows: float, reserve: float) -> float:
+        """The seconds that are left over, as last checked."""
         batches = 1.25 * (frozen_windows / self.frozen.rows + 2) + self.SECOND_LOOKS
-        return self.checked - self.start + 2 * self.longest_step + batches * self.batch_seconds + reserve < self.limit
+        return self.limit - (self.checked - self.start) - 2 * self.longest_step - batches * self.batch_seconds - reserve
 
     def allows_step(self, frozen_windows: float, reserve: float = 0.0) -> bool:
         """Whether there is time for a step, then these windows, and `reserve` seconds more."""
@@ -1774,9 +1796,9 @@ class Budget:
             self.time_batch()
         for _ in range(self.SECOND_LOOKS):
             # The last timing may have met a stall, which thousands of batches would multiply.
-            if not self.fits(frozen_windows, reserve) and self.checked - self.start < self.limit:
+            if self.spare(frozen_windows, reserve) <= 0 and self.checked - self.start < self.limit:
                 self.time_batch()
-        return self.fits(frozen_windows, reserve)
+        return self.spare(frozen_windows, reserve) > 0
 
 
 class Sgd(Evaluator):
@@ -1894,9 +1916,7 @@ def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
 
 
 def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
-    """Longest first."""
-    edges = document_edges(tokens, bos_id).tolist()
-    return sorted((Window(a, a, b) for a, b in itertools.pairwise(edges)), key=lambda span: span.start - span.end)
+    return [Window(first, first, end) for first, end in itertools.pairwise(document_edges(tokens, bos_id).tolist())]
 
 
 class Lora(Evaluator):
@@ -1912,6 +1932,7 @@ class Lora(Evaluator):
         self.frozen_stride = job.cfg.eval_seq_len // 2
         self.rows = min(job.cfg.ttt_batch_size, self.frozen.rows)
         self.how = Pass(last=job.cfg.ttt_chunk_size)
+        self.worked = self.spent = 0.0  # The positions and the seconds of this rank's rounds so far.
         # The host takes as long to launch a step as a GPU to work through about so many positions.
         self.least_work = 16384 if job.world.device.type == "cuda" else 0
 
@@ -1920,29 +1941,67 @@ class Lora(Evaluator):
         return "TTT_CHUNK_SIZE must be at most EVAL_SEQ_LEN." if cfg.ttt_chunk_size > cfg.eval_seq_len else ""
 
     def score(self, card: Scorecard) -> int:
+        """A round adapts on the next documents of the stream. After the last that time allows, all are frozen.
+
+        So no token's model depends on how long its document turns out to be, although a round sorts by that.
+        """
         world = self.job.world
-        budget = self.budget
-        documents = split_documents(card.tokens, self.model.bos_id)
-        stages = card.stages.ranges
-        shares = [self.deal([span for span in documents if span.start in stage])[world.rank] for stage in stages]
-        card.stages.own_targets = sum(span.end - span.first for share in shares for span in share)
         adapted = with_adapters(self.model, self.cfg, self.rows)
-        total = later = sum(map(self.count_windows, shares))
-
-        def in_time(left: int) -> bool:
-            self.job.log.progress("lora evaluation", 1 - (left + later) / total)
-            return budget.allows_step(left + later, card.stages.seconds_owed())
-
-        unadapted = 0
-        for stage, share in zip(stages, shares):
-            later -= self.count_windows(share)
-            unadapted += self.score_frozen(card, self.adapt_while(in_time, adapted, card, share))
+        documents = split_documents(card.tokens, self.model.bos_id)
+        later = self.total_windows = self.count_windows(documents) / world.size
+        unadapted = done = 0
+        for stage in card.stages.ranges:
+            waiting = [span for span in documents if span.start in stage]
+            while waiting:
+                count = self.affordable(waiting, later, card.stages.seconds_owed(), has_stopped=unadapted > 0)
+                now, waiting = (waiting[:count], waiting[count:]) if count else (waiting, [])
+                share = self.deal(now)[world.rank]
+                later -= self.count_windows(now) / world.size
+                done += sum(span.end - span.first for span in share)
+                card.stages.own_targets = done + (len(card.nats) - now[-1].end) / world.size
+                left = self.adapt_round(adapted, card, share, later) if count else share
+                unadapted += self.score_frozen(card, left)
             card.end_stage(stage)
         return int(world.gather_numbers(unadapted).sum())
+
+    def affordable(self, waiting: list[Window], windows: float, reserve: float, has_stopped: bool) -> int:
+        """How many of these documents the next round may take, if all that is left would make these frozen windows."""
+        if not self.cfg.max_eval_seconds:
+            return len(waiting)
+        self.budget.allows_step(windows, reserve)
+        figures = -self.budget.spare(windows, reserve), self.spent, self.worked, has_stopped
+        short, spent, worked, has_stopped = self.job.world.gather_numbers(*figures).max(0)
+        if has_stopped or short >= 0:
+            return 0
+        if not worked:  # A first batch shows the pace.
+            return min(len(waiting), self.rows * self.job.world.size)
+        count = len(waiting)
+        margin = 1.25
+        while count and margin * self.round_work(waiting[:count]) * spent / worked > -short:
+            count //= 2
+            margin = 2  # More rounds will follow, each with a better knowledge of the pace.
+        return count
+
+    def round_work(self, documents: list[Window]) -> float:
+        return max(sum(map(self.batch_work, self.batches(share))) for share in self.deal(documents))
+
+    def adapt_round(self, adapted: GPT, card: Scorecard, share: list[Window], later: float) -> list[Window]:
+        """Returns what is left unscored, which is nothing unless the machine has slowed since the round was sized."""
+
+        def in_time(left: int) -> bool:
+            self.job.log.progress("lora evaluation", 1 - (left + later) / self.total_windows)
+            return self.budget.allows_step(left + later, card.stages.seconds_owed())
+
+        start = self.job.world.now()
+        left = self.adapt_while(in_time, adapted, card, share)
+        self.spent += self.job.world.now() - start
+        self.worked += sum(map(self.batch_work, self.batches(share)))
+        return left
 
     def deal(self, documents: list[Window]) -> list[list[Window]]:
         """Each rank's documents. A batch holds those of like length, and goes to the rank with the least work yet."""
         ranks = self.job.world.size
+        documents = sorted(documents, key=lambda span: span.start - span.end)  # Longest first.
         if len(documents) <= ranks * self.rows:  # With one batch a rank, the long ones are better apart.
             return [documents[rank::ranks] for rank in range(ranks)]
         shares: list[list[Window]] = [[] for _ in range(ranks)]
@@ -2033,8 +2092,7 @@ class Lora(Evaluator):
 
     def work(self, tokens: np.ndarray) -> float:
         timed_batch = self.frozen.rows * self.frozen.length  # The one that `Budget` times.
-        shares = self.deal(split_documents(tokens, self.model.bos_id))
-        return timed_batch + max(sum(map(self.batch_work, self.batches(share))) for share in shares)
+        return timed_batch + self.round_work(split_documents(tokens, self.model.bos_id))
 
     def rehearsal_tokens(self) -> np.ndarray:
         """On each rank, one document goes on after the others have ended."""
@@ -2622,7 +2680,7 @@ def calibrate(
     if total < wanted:
         capped = 1000 * allowed >= cfg.gptq_reserve_ms
         advice = "A larger GPTQ_RESERVE_MS would give a better export." if capped else "The machine slowed down."
-        job.log.warn(f"calibration ran out of time. {advice}")
+        job.log.caution(f"calibration ran out of time. {advice}")
     for side in itertools.chain(*curvature.values()):
         world.sum(side.div_(max(1, total)))
     return curvature if total else {}, seconds
@@ -4693,6 +4751,12 @@ class World:
         """The steps that the host may be ahead of the device."""
         return int(self.device.type == "cuda")
 
+    def seed(self, number: int) -> None:
+        """Far quicker than torch.manual_seed, which seeds every kind of device."""
+        torch.default_generator.manual_seed(number)
+        if self.device.type == "cuda":
+            torch.cuda.manual_seed(number)
+
     def upload(self, values: Any) -> Tensor:
         return send(torch.from_numpy(np.asarray(values)), self.device)
 
@@ -4807,7 +4871,9 @@ def seconds_between(first: Any, second: Any) -> float:
 
 
 def log_paths(folder: Path) -> dict[str, Path]:
-    return {"log": folder.with_name(folder.name + ".txt"), "metrics": folder / "metrics.jsonl"}
+    """The log is in the folder, so that the folder is the whole run. A copy is where other scripts have theirs."""
+    copy_beside = folder.with_name(folder.name + ".txt")
+    return {"log": folder / "log.txt", "copy": copy_beside, "metrics": folder / "metrics.jsonl"}
 
 
 class Log:
@@ -4816,7 +4882,7 @@ class Log:
     def __init__(self, silent: bool = False) -> None:
         self.silent = silent
         self.files: dict[str, io.FileIO] = {}  # Held open, so that their text outlives their folder.
-        self.unwritten = {"log": b"", "metrics": b""}
+        self.unwritten = {"log": b"", "copy": b"", "metrics": b""}
         self.cautions: list[str] = []
         self.started: dict[str, tuple[float, float]] = {}
         self.drawn = 0.0
@@ -4824,7 +4890,8 @@ class Log:
     def __call__(self, line: str, console: bool = True) -> None:
         if self.silent:
             return
-        self.unwritten["log"] += f"{line}\n".encode(errors="replace")
+        for kind in ("log", "copy"):
+            self.unwritten[kind] += f"{line}\n".encode(errors="replace")
         if console:
             self.show(line)
         self.flush()
@@ -4838,7 +4905,7 @@ class Log:
 
     def attach(self, folder: Path, heading: str) -> None:
         """Start writing to the run's files; lines logged so far follow the heading."""
-        self.unwritten["log"] = heading.encode() + self.unwritten["log"]
+        self.unwritten["log"] = self.unwritten["copy"] = heading.encode() + self.unwritten["log"]
         for kind, path in log_paths(folder).items():
             self.files[kind] = io.FileIO(path, "a+")
             if path.read_bytes()[-1:] not in b"\n":  # A kill cut its last line.
@@ -4976,13 +5043,13 @@ def host_copy(value: Any) -> Any:
     return copied_to("cpu", value)
 
 
-# Version 1 of both lacks "qat_grid". `optimizer_state` reads the older checkpoints.
-STATE_VERSIONS = {"golf-weights": 2, "golf-checkpoint": 3}
+# Of weights.pt and checkpoints. Version 1 lacks "qat_grid", and 2 the weights' "notes". See also `optimizer_state`.
+STATE_VERSION = 3
 
 
 def state_bytes(kind: str, state: Json) -> memoryview:
     buffer = io.BytesIO()
-    torch.save({"format": kind, "version": STATE_VERSIONS[kind], "checksum": digest(state), **state}, buffer)
+    torch.save({"format": kind, "version": STATE_VERSION, "checksum": digest(state), **state}, buffer)
     return buffer.getbuffer()
 
 
@@ -4994,61 +5061,19 @@ def load_state(path: Path, kind: str) -> Json:
     with reading(path, f"a {kind} file"):
         state = torch.load(path, map_location="cpu", weights_only=True)  # Runs no pickled code.
         need(state.pop("format") == kind, f"{path} is not a {kind} file.")
-        check_version(path, state.pop("version"), STATE_VERSIONS[kind])
+        check_version(path, state.pop("version"), STATE_VERSION)
         need(state.pop("checksum") == digest(state), f"{path} is damaged: its checksum is wrong. Get a good copy.")
     return state
 
 
-# ---- Supervision -----------------------------------------------------------------------------------------------------
+# ---- Clock -----------------------------------------------------------------------------------------------------------
+# The time that counts against MAX_WALLCLOCK_SECONDS, and the reports of steps.
 
-PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
 BLOW_UP_NATS = 1.0  # A rise of the training loss that is no noise.
 
 
 class Diverged(UserError):
     """The one failure after which the weights are not worth saving."""
-
-
-class Interrupts:
-    """Reasons to stop. While there is unsaved training they only set a flag, which the ranks then agree on."""
-
-    def __init__(self) -> None:
-        self.launched = time.perf_counter()
-        self.requested = False  # By a signal.
-        self.fault = ""  # An error that can wait for the end of a step.
-        self.unsaved = False
-        self.silent = False
-        self.way_back: Callable[[], str] = lambda: ""  # Gives the command that goes on, if anything is saved.
-
-    @contextmanager
-    def listening(self) -> Iterator[None]:
-        """Take every signal that would end the process. One that is ignored, as SIGHUP is under nohup, stays so."""
-        others = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM
-        numbers = [signal.SIGTERM, signal.SIGINT, *(n for n in others if signal.getsignal(n) == signal.SIG_DFL)]
-        handlers = {number: signal.signal(number, self.handle) for number in numbers}
-        try:
-            yield
-        finally:
-            for number, handler in handlers.items():
-                signal.signal(number, handler)
-
-    def handle(self, *_: object) -> None:
-        self.requested = True
-        if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
-            self.unsaved = True  # A second signal must not cut this short.
-            with suppress(OSError, UserError):
-                self._say_farewell()
-            os._exit(PAUSED)
-
-    def _say_farewell(self) -> None:
-        if not self.silent:
-            command = self.way_back()
-            advice = f"; RESUME=1 goes on from the last saved stage:\n  {command}" if command else ""
-            os.write(2, os.fsencode(f"\ninterrupted{advice}\n"))
-
-    def due(self, cfg: Config) -> bool:
-        timed_out = 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
-        return self.requested or bool(self.fault) or timed_out
 
 
 class Clock:
@@ -5079,6 +5104,7 @@ class Pace:
         self.job = job
         self.steps = list[float]()
         self.recent = deque([guess] if guess else [], maxlen=10)
+        self.spikes = deque[tuple[int, float]](maxlen=8)  # The last steps that were far slower, and their seconds.
         self.waited = 0.0
         self.busy = np.zeros(job.world.size)
 
@@ -5086,9 +5112,14 @@ class Pace:
         return statistics.median_low(self.recent) if self.recent else 0.0
 
     def slowest(self) -> float:
-        """Of the recent steps, stalls aside: one says nothing of the next step, and room for two would be wasted."""
+        """What the next step may take. One stall says nothing of that, but stalls that keep coming do."""
         stall = self._stall_seconds()
-        return max((seconds for seconds in self.steps[-10:] if seconds <= stall), default=self.usual())
+        slowest = max((seconds for seconds in self.steps[-10:] if seconds <= stall), default=self.usual())
+        if len(self.spikes) < 3:
+            return slowest
+        (first, _), *_, (last, _) = self.spikes
+        have_ended = len(self.steps) - last > last - first
+        return slowest if have_ended else max(slowest, sorted(seconds for _, seconds in self.spikes)[-2])
 
     def _stall_seconds(self) -> float:
         return 3 * self.usual() + 0.5 if self.recent else math.inf
@@ -5096,6 +5127,8 @@ class Pace:
     def add(self, step: int, seconds: float, waited: float, busy: np.ndarray) -> None:
         if seconds > self._stall_seconds():
             self.job.log.warn(f"stall at step {step}: {seconds:.1f} s, of which {waited:.1f} s waiting for data.")
+        if self.recent and seconds > 2 * self.usual():
+            self.spikes.append((len(self.steps), seconds))
         self.steps.append(seconds)
         self.recent.append(seconds)
         self.waited = self.waited + waited
@@ -5278,6 +5311,388 @@ def step_line(cfg: Config, step: int, seconds: float, figures: str) -> str:
 def log_validation(job: Job, step: int, seconds: float, score: Score) -> None:
     job.log.metric("val", step=step, train_seconds=seconds, val_loss=score.loss, val_bpb=score.bpb)
     job.log(step_line(job.cfg, step, seconds, f"val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f}"))
+
+
+# ---- Stages ----------------------------------------------------------------------------------------------------------
+# What `complete` calls. Each leaves its product on disk and notes it in run.json, so RESUME=1 repeats none.
+
+
+def chosen_operations(cfg: Config) -> Operations:
+    return PLAIN._replace(**{name: KERNELS[name] for name in named_kernels(cfg)})
+
+
+def build_model(job: Job, bos_id: int) -> GPT:
+    """On the device, with the back end and the kernels that `fit_machine` settled."""
+    ops = chosen_operations(job.cfg)
+    with torch.random.fork_rng(devices=[]):
+        torch.default_generator.manual_seed(0)  # Stock modules draw their own weights, and ranks must agree.
+        return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
+
+
+class Trained(NamedTuple):
+    """What training found. The defaults are for a model that START_FROM supplies."""
+
+    steps: int = 0
+    loop_seconds: float = 0.0
+    stop_reason: str = "start_from"
+    final_lr_scale: float | None = None
+    recompiles: int = 0
+    tokens_seen: int | None = None  # Older runs did not count, since all their steps were alike.
+
+
+class Exported(NamedTuple):
+    float_plain_bpb: float | None = None
+    calibration_seconds: float = 0.0
+    tensors: Sequence[Json] = ()
+
+
+class Run:
+    """What the stages of a run share."""
+
+    def __init__(self, job: Job, data: Dataset, folder: RunFolder, interrupts: Interrupts) -> None:
+        self.job = job
+        self.data = data
+        self.folder = folder
+        self.interrupts = interrupts
+        self.description = describe_model(job.cfg, data.tokenizer)
+        self.budget = job.cfg.artifact_bytes - len(SOURCE)  # For model.bin.
+        self.scorer = build_model(job, data.tokenizer.bos_id).eval()
+        self.levels = export_levels(self.scorer)
+        will_loop = bool(job.cfg.start_from) or "training" in folder.notes or job.cfg.enable_looping_at < 1
+        self.follow_route(folder.notes.get("loops_enabled", will_loop))
+        self.rehearsed_loops = self.loops_enabled
+
+    @functools.cached_property
+    def loader(self) -> Loader:
+        return Loader(self.job.cfg, self.data)
+
+    @functools.cached_property
+    def initial(self) -> Weights:
+        return self.job.world.on_leader(lambda: initial_weights(self.job.cfg))
+
+    def fresh_model(self) -> GPT:
+        model = build_model(self.job, self.data.tokenizer.bos_id)
+        set_weights(weights_of(model), self.initial)
+        return model
+
+    def follow_route(self, looped: bool) -> None:
+        """Score and save the route that was trained: weights that never looped do badly when they are made to."""
+        cfg = self.job.cfg
+        self.loops_enabled = cfg.loops_enabled and (looped or not cfg.num_loops)
+        self.scorer.routes[True] = layer_route(cfg, self.loops_enabled)
+        self.description["config"]["loops_enabled"] = self.loops_enabled
+
+    def saved_part(self, weights: Weights) -> Weights:
+        return {name: weights[name] for name in self.levels}
+
+    def evaluate(self, weights: Weights, mode: str, spent: float = 0.0) -> Score:
+        """Earlier passes have `spent` so much of MAX_EVAL_SECONDS."""
+        limit = self.job.cfg.max_eval_seconds
+        set_weights(saved_weights(self.scorer), weights)
+        # Only the route that was rehearsed has a graph, and compiling another would take longer than it saves.
+        compiles = self.job.cfg.compile and self.loops_enabled == self.rehearsed_loops
+        job = with_knobs(self.job, compile=compiles, max_eval_seconds=limit and max(1e-9, limit - spent))
+        return evaluate(job, self.scorer, self.data, mode)
+
+    def validate(self, weights: Weights, step: int, seconds: float) -> float:
+        with self.job.log.timed("validation"):
+            score = self.evaluate(weights, "plain")
+            log_validation(self.job, step, seconds, score)
+        return score.bpb
+
+    def find_grid(self, weights: Weights) -> float:
+        return fitting_grid(self.job, self.saved_part(weights), self.levels, self.description, self.budget)
+
+
+def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
+    """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
+    job = with_calibration_reserve(run.job, rehearsal.microbatch_seconds)
+    cfg = job.cfg
+    world = job.world
+    trainer = Trainer(job, run.fresh_model())
+    with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
+        step_seconds = warm_up(trainer)
+    if state := world.on_leader(checkpoints.load_newest):
+        restore(trainer, state)
+        job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
+        restarts = ", and most of Muon's momentum began again from zero" if state.get("lacks_momentum") else ""
+        job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
+        run.folder.note(warnings=run.folder.warnings())
+    trainer.step_seconds = world.largest(step_seconds or trainer.seconds / max(1, trainer.step))
+    if step_seconds:
+        return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
+    return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
+
+
+@contextmanager
+def frozen_heap() -> Iterator[None]:
+    """A full collection of what importing and compiling made would stall every rank for most of a second."""
+    gc.freeze()
+    try:
+        yield
+    finally:
+        gc.unfreeze()
+
+
+def train(run: Run, rehearsal: Rehearsal) -> bool:
+    """Save the averaged weights as weights.pt. Returns False if the run was paused first."""
+    checkpoints = Checkpoints(run.job, run.folder.path)
+    trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
+    warn_of_repeats(run.job, run.data, expected_steps or 0)
+    graphs = graphs_compiled()
+    loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
+
+    def validate() -> float:
+        run.follow_route(loop.plan.looped)
+        return run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
+
+    with frozen_heap(), saving_on_error(run, loop):
+        grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
+        reason = loop.run(validate, grid_search)
+        checkpoints.finish()
+        loop.monitor.pace.report()
+        if reason == "paused":
+            pause(run, loop)
+            return False
+        if expected_steps is None:
+            warn_of_repeats(run.job, run.data, trainer.step)
+        end_training(run, loop, reason, int(run.job.world.largest(graphs_compiled() - graphs)))
+        return True
+
+
+def training_position(trainer: Trainer) -> str:
+    return f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{trainer.job.cfg.iterations}"
+
+
+def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> None:
+    trainer = loop.trainer
+    cfg = run.job.cfg
+    log = run.job.log
+    if reason != "iterations":
+        log(f"stopping_early: {reason} {training_position(trainer)}")
+    averaged = "+".join(trainer.averages.means) or "last"
+    log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
+    loop.monitor.review(loop.plan, reason)
+    run.follow_route(loop.plan.looped)
+    if run.loops_enabled != cfg.loops_enabled:
+        log.caution("training ended before ENABLE_LOOPING_AT, so the model is saved and scored without its loops.")
+    weights = host_copy(run.saved_part(trainer.averages.result()))
+    grid = {"coarseness": trainer.qat_grid, "artifact_bytes": cfg.artifact_bytes}
+    trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles, trainer.tokens_seen)
+    keep(run, weights, trained, trainer.cursor, grid)
+    if fault := reload_fault(trainer, run.scorer, loop.plan):  # The rehearsal's steps do not go through the loop.
+        log.caution(fault)
+        run.folder.note(warnings=run.folder.warnings())
+
+
+def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
+    """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
+    folder = run.folder
+    facts = {"training": trained._asdict(), "cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
+    folder.notes |= {"files": {"weights.pt": {"sha256": "", "script": sha256(SOURCE)}}, "warnings": folder.warnings()}
+    folder.notes.pop("export", None)
+    state = run.description | {"weights": weights, "qat_grid": qat_grid, "notes": folder.notes | facts}
+    folder.store_stage("weights.pt", lambda: state_bytes("golf-weights", state), **facts)
+    run.interrupts.unsaved = False
+    if run.interrupts.requested:
+        run.interrupts.handle()
+
+
+def trained_grid(run: Run) -> float | None:
+    """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
+    cfg = run.job.cfg
+    grid = run.folder.notes.get("qat_grid")
+    fits = grid and cfg.export == "int6" and grid["artifact_bytes"] == cfg.artifact_bytes
+    return grid["coarseness"] if fits else None
+
+
+def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
+    """Calibrate on what is left of the clock, score the floats, and write model.bin."""
+    job = run.job
+    cfg = run.job.cfg
+    notes = run.folder.notes
+    trained = Trained(**notes["training"])
+    curvature = Curvature()
+    seconds = 0.0
+    set_weights(saved_weights(run.scorer), weights)
+    if cfg._calibrates:
+        left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - trained.loop_seconds)
+        allowed = left if cfg.max_wallclock_seconds else math.inf
+        cursor = tuple(notes["cursor"])
+        curvature, seconds = calibrate(job, run.scorer, run.loader, cursor, allowed, rehearsal.microbatch_seconds)
+    float_bpb = run.validate(weights, trained.steps, trained.loop_seconds)
+    with job.log.timed("export"):
+        exporter = Exporter(job, weights, run.levels, curvature, run.description)
+        artifact, packed = exporter.export(run.budget, trained_grid(run))
+    tensors = []
+    for name, weight in weights.items():
+        size = len(packed[name].blob)
+        damage = packed[name].damage
+        tensors.append({"name": name, "weights": weight.numel(), "bytes": size, "damage": damage})
+        if run.levels[name]:
+            line = f"tensor:{name} bytes:{size} bits_per_weight:{8 * size / weight.numel():.3f}"
+            job.log(line if damage is None else f"{line} damage:{damage:.2e}", console=False)
+    facts = Exported(float_bpb, seconds, tensors)._asdict()
+    run.folder.store_stage("model.bin", lambda: artifact, export=facts, float_seq_len=cfg.eval_seq_len)
+
+
+def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
+    """Score the weights that were read back from model.bin, and write result.json."""
+    rescore_floats(run)
+    job = run.job
+    cfg = run.job.cfg
+    log = run.job.log
+    size = job.world.on_leader(lambda: (run.folder.path / "model.bin").stat().st_size)
+    attempts = begin_attempt(run)
+    log(f"Code size: {len(SOURCE)} bytes")
+    log(f"Total submission size {cfg.export}: {len(SOURCE) + size} bytes")
+    scores = score_modes(run, weights)
+    attempts[-1]["val_bpb"] = scores[-1].bpb
+    run.folder.note(evaluations=attempts)
+    result = summarise(run, scores, size)
+    review_result(job, result)
+    result |= {"probes": rehearsal.probes, "evaluations": attempts, "warnings": run.folder.warnings()}
+    log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
+    report(log, result)
+    result |= {"environment": describe_machine(job.world, SOURCE), "data": run.data.describe(), "config": asdict(cfg)}
+    job.world.on_leader(lambda: (run.folder.path / "losses.npy").unlink(missing_ok=True))
+    run.folder.store_json("result.json", result)
+    job.world.on_leader(lambda: save_losses(run, scores[-1].losses))
+    return result
+
+
+def score_modes(run: Run, weights: Weights) -> list[Score]:
+    """The plain score first, and the final one last."""
+    job = run.job
+    graphs = graphs_compiled()
+    scores: list[Score] = []
+    for mode in reported_modes(job.cfg):
+        with frozen_heap():
+            scores.append(run.evaluate(weights, mode, job.world.largest(sum(score.seconds for score in scores))))
+        if (unmixed := scores[-1].unmixed) and model_mode(job.cfg) != "plain":  # Else that line stands already.
+            log_score(job.log, f"{job.cfg.export}_{mode_label(model_mode(job.cfg))}", unmixed)
+        log_score(job.log, f"{job.cfg.export}_{mode_label(mode)}", scores[-1])
+    if job.world.largest(graphs_compiled() - graphs):
+        job.log.warn("the evaluation's time includes a recompile.")
+    if job.world.device.type == "cuda":
+        job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
+    return scores
+
+
+def summarise(run: Run, scores: list[Score], model_bytes: int) -> Json:
+    plain, final = scores[0], scores[-1]
+    all_seconds = sum(score.seconds for score in scores)
+    cfg = run.job.cfg
+    notes = run.folder.notes
+    trained = Trained(**notes["training"])
+    exported = Exported(**notes["export"])
+    train_seconds = trained.loop_seconds + exported.calibration_seconds
+    total_bytes = len(SOURCE) + model_bytes
+    seen = trained.tokens_seen or trained.steps * cfg.train_batch_tokens
+    return {
+        "format_version": RUN_VERSION,
+        "run_id": run.folder.path.name,
+        "run_key": notes["run_key"],
+        "files": notes["files"],
+        "val_bpb": final.bpb,
+        "val_loss": final.loss,
+        "val_tokens": len(run.data.val) - 1,
+        "val_bytes": run.data.val_bytes,
+        "artifact_plain_bpb": plain.bpb,
+        "unmixed_bpb": final.unmixed and final.unmixed.bpb,
+        "train_seconds": train_seconds,
+        "eval_seconds": final.seconds,
+        "all_eval_seconds": all_seconds,
+        "step_avg_ms": 1000 * trained.loop_seconds / max(1, trained.steps),
+        "tokens_per_second": seen / (trained.loop_seconds or 1),
+        "model_params": notes["model_params"],
+        "bytes_code": len(SOURCE),
+        "bytes_model": model_bytes,
+        "bytes_total": total_bytes,
+        "bits_per_weight": bits_per_weight(run.scorer, model_bytes),
+        "resumes": notes["resumes"],
+        "overlaps": notes["overlaps"],
+        **trained._asdict(),
+        **exported._asdict(),
+        "tokens_seen": seen,
+        "verdict": {
+            "size": total_bytes <= cfg.artifact_bytes,
+            "train_time": train_seconds <= (cfg.max_wallclock_seconds or math.inf),
+            "eval_time": all_seconds <= (cfg.max_eval_seconds or math.inf),
+        },
+    }
+
+
+def log_score(log: Log, label: str, score: Score) -> None:
+    log(f"final_{label} val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f} eval_time:{1000 * score.seconds:.0f}ms")
+    log(f"final_{label}_exact val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}")
+
+
+def report(log: Log, result: Json) -> None:
+    figures = {"size": "bytes_total", "train_time": "train_seconds", "eval_time": "all_eval_seconds"}
+    result = {"all_eval_seconds": result["eval_seconds"]} | result  # Older results lack it.
+    verdicts = (f"{k}:{'ok' if ok else 'OVER'}({round(result[figures[k]], 1)})" for k, ok in result["verdict"].items())
+    log(f"verdict: {' '.join(verdicts)} val_tokens:{result['val_tokens']} val_bytes:{result['val_bytes']}")
+    # Some harnesses read the last line with the starter script's label, whatever the codec.
+    log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
+
+
+def conclusion(result: Json, folder: Path) -> str:
+    lost = export_loss(result)
+    export = "" if lost is None else f"; the export lost {lost:.4f}"
+    return f"done: {result['val_bpb']:.4f} bits per byte{export}; the model is {folder / 'model.bin'}"
+
+
+# ......................................................................................................................
+# Nothing below decides a score. A reviewer can stop here.
+# ......................................................................................................................
+
+# ---- Checkpoints -----------------------------------------------------------------------------------------------------
+# Signals, and all that a step changes.
+
+PAUSED = 75  # The exit status after a signal: sysexits.h's "try again".
+
+
+class Interrupts:
+    """Reasons to stop. While there is unsaved training they only set a flag, which the ranks then agree on."""
+
+    def __init__(self) -> None:
+        self.launched = time.perf_counter()
+        self.requested = False  # By a signal.
+        self.fault = ""  # An error that can wait for the end of a step.
+        self.unsaved = False
+        self.silent = False
+        self.way_back: Callable[[], str] = lambda: ""  # Gives the command that goes on, if anything is saved.
+
+    @contextmanager
+    def listening(self) -> Iterator[None]:
+        """Take every signal that would end the process. One that is ignored, as SIGHUP is under nohup, stays so."""
+        others = signal.SIGHUP, signal.SIGQUIT, signal.SIGUSR1, signal.SIGUSR2, signal.SIGXCPU, signal.SIGALRM
+        numbers = [signal.SIGTERM, signal.SIGINT, *(n for n in others if signal.getsignal(n) == signal.SIG_DFL)]
+        handlers = {number: signal.signal(number, self.handle) for number in numbers}
+        try:
+            yield
+        finally:
+            for number, handler in handlers.items():
+                signal.signal(number, handler)
+
+    def handle(self, *_: object) -> None:
+        self.requested = True
+        if not self.unsaved:  # Every file is written atomically, so there is nothing to tidy.
+            self.unsaved = True  # A second signal must not cut this short.
+            with suppress(OSError, UserError):
+                self._say_farewell()
+            os._exit(PAUSED)
+
+    def _say_farewell(self) -> None:
+        if not self.silent:
+            command = self.way_back()
+            advice = f"; RESUME=1 goes on from the last saved stage:\n  {command}" if command else ""
+            os.write(2, os.fsencode(f"\ninterrupted{advice}\n"))
+
+    def due(self, cfg: Config) -> bool:
+        timed_out = 0 < cfg.exit_after_seconds <= time.perf_counter() - self.launched
+        return self.requested or bool(self.fault) or timed_out
 
 
 def checkpoint_state(trainer: Trainer, alone: bool = False) -> Json:
@@ -5704,7 +6119,8 @@ def probe_normalisation(job: Job, model: GPT) -> None:
     totals = torch.ones(len(text), device=job.world.device)
     gap = 0.0
     for some in np.array_split(ids, math.ceil(len(ids) / 1024)):
-        batch = make_batch(*np.broadcast_arrays(text, some[:, None]), model.mask_id, job.world.device)
+        inputs, targets = np.broadcast_arrays(text, some[:, None])
+        batch = make_batch(inputs, targets, model.mask_id, job.world.device)
         logits = softcap(forward_pass(model, batch.inputs, batch.bounds, Pass()).logits, cfg.logit_softcap)
         true = logits.log_softmax(2).gather(2, batch.targets[..., None])[..., 0]
         scored = -token_losses(model, batch, Pass())
@@ -5771,7 +6187,7 @@ def first_entries(job: Job, model: GPT, tokens: np.ndarray) -> list[int]:
 def traced(trace: Callable[..., Any], job: Job, model: GPT, *arguments: Any) -> Any:
     """What an evaluation gives, with the model left as it was, although the evaluation may train it."""
     weights = copied_to(job.world.device, weights_of(model))
-    torch.manual_seed(0)
+    job.world.seed(0)
     rows = trace(job, model, *arguments)
     set_weights(weights_of(model), weights)
     return rows
@@ -5779,7 +6195,7 @@ def traced(trace: Callable[..., Any], job: Job, model: GPT, *arguments: Any) -> 
 
 def beyond_noise(gap: float, first: Tensor, again: Callable[[], Tensor]) -> float:
     """A GPU's gradients differ a little from one run to the next, and so does whatever learns from them."""
-    return gap - min(0.01, 4 * largest_gap(again(), first)) if gap > LEAK_TOLERANCE else gap
+    return gap - 4 * largest_gap(again(), first) if gap > LEAK_TOLERANCE and first.is_cuda else gap
 
 
 def measure_leak(job: Job, model: GPT, trace: Any, tokens: np.ndarray, other: np.ndarray, cuts: Iterable[int]) -> float:
@@ -6134,7 +6550,14 @@ def project_evaluation(job: Job, model: GPT, val: np.ndarray, mode: str) -> floa
 def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> None:
     cfg = job.cfg
     probe_causality(job, model, len(val))
-    projected = {mode: project_evaluation(job, model, val, mode) for mode in reported_modes(cfg)}
+    projected = {}
+    for mode in reported_modes(cfg):
+        try:
+            projected[mode] = project_evaluation(job, model, val, mode)
+        except (MemoryError, RuntimeError) as error:
+            advice = "Lower MIXER_CANDIDATES, MIXER_STEPS or MICRO_BATCH_TOKENS, or set MIXER_STORE=0."
+            need(not (mode in CORRECTIONS and is_out_of_memory(error)), f"the mixer would run out of memory. {advice}")
+            raise
     job.log("projected_eval_seconds: " + " ".join(f"{name}:{seconds:.0f}" for name, seconds in projected.items()))
     if projected[mode := final_mode(cfg)] > (cfg.max_eval_seconds or math.inf):
         remedy = "It will stop adapting and mixing early. Lower MIXER_CANDIDATES"
@@ -6174,6 +6597,8 @@ class Rehearsal(NamedTuple):
 
 def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
     log = run.job.log
+    if trains and not run.folder.notes["resumes"]:
+        run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
     with log.timed("probes"):
         probes = probe_model(run, trains)
     if trains and is_tuned(run.job.cfg):
@@ -6277,8 +6702,8 @@ def with_calibration_reserve(job: Job, microbatch_seconds: float) -> Job:
     return replace(job, cfg=replace(cfg, gptq_reserve_ms=reserve))
 
 
-# ---- Main ------------------------------------------------------------------------------------------------------------
-# Each stage leaves its product on disk and notes it in run.json, so RESUME=1 repeats none that was finished.
+# ---- Launch ----------------------------------------------------------------------------------------------------------
+# The run's folder, what RESUME=1 finds in it, the machine, and errors.
 
 RUN_VERSION = 1  # Of run.json and result.json.
 
@@ -6295,7 +6720,7 @@ def describe_machine(world: World, code: bytes) -> Json:
         "device_type": world.device.type,
         "processes": world.size,
         "threads": torch.get_num_threads(),
-        "code_sha256": hashlib.sha256(code).hexdigest(),
+        "code_sha256": sha256(code),
     }
 
 
@@ -6325,13 +6750,21 @@ def lock_folder(folder: Path) -> None:
         print(f"WARNING: cannot lock {folder} ({error.strerror}); start only one run in it.")
 
 
-def read_json(path: Path) -> Json:
-    if not path.exists():
-        return {}
-    with reading(path, "a run's JSON file"):
+def read_json(path: Path, key: str) -> Json:
+    """Empty if the file is missing or damaged, or is of another kind than those that have this key."""
+    with suppress(FileNotFoundError, ValueError, KeyError, TypeError):
         content = json.loads(path.read_bytes())
         check_version(path, content["format_version"], RUN_VERSION)
-    return content
+        return content if isinstance(content[key], dict) else {}
+    return {}
+
+
+def content_of(path: Path) -> bytes:
+    return path.read_bytes() if path.exists() else b""
+
+
+def sha256(content: bytes | memoryview) -> str:
+    return hashlib.sha256(content).hexdigest()
 
 
 def knob_values(values: Json, *scopes: str) -> Json:
@@ -6340,13 +6773,12 @@ def knob_values(values: Json, *scopes: str) -> Json:
     return json.loads(json.dumps({name: values[name] for name in knob_names(*scopes)}))
 
 
-def open_notes(cfg: Config, data: Dataset, folder: Path) -> Json:
+def checked_notes(cfg: Config, data: Dataset, folder: Path, notes: Json) -> Json:
     """run.json: what must not change during this run, and what its finished stages found."""
     settings = knob_values(asdict(cfg), "model", "maths")
     settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
-    source = hashlib.sha256(Path(cfg.start_from).read_bytes()).hexdigest() if cfg.start_from else None
-    fresh: Json = {"format_version": RUN_VERSION, "settings": settings, "start_from_sha256": source, "resumes": -1}
-    notes = read_json(folder / "run.json") or fresh
+    source = sha256(Path(cfg.start_from).read_bytes()) if cfg.start_from else None
+    notes = notes or {"format_version": RUN_VERSION, "settings": settings, "start_from_sha256": source, "resumes": -1}
     started = knob_values({}, "model", "maths") | notes["settings"]
     changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
     need(not changed, f"{folder} was started with {', '.join(changed)}. Restore that, or choose another RUN_ID.")
@@ -6354,7 +6786,84 @@ def open_notes(cfg: Config, data: Dataset, folder: Path) -> Json:
         notes.get("start_from_sha256", source) == source,
         f"{cfg.start_from} has changed since {folder} was started from it. Choose another RUN_ID to score the new one.",
     )
-    return notes | {"resumes": notes["resumes"] + 1}
+    return {"files": {}} | notes | {"resumes": notes["resumes"] + 1}
+
+
+STAGE_OF = {"weights.pt": "training", "model.bin": "export"}  # Each file's key in run.json.
+
+
+class Survey:
+    """What a folder holds that is its run's own. Making one writes nothing.
+
+    run.json gives the hash of each stage's file and of the script that wrote it. weights.pt has a copy of run.json.
+    """
+
+    def __init__(self, cfg: Config, data: Dataset, path: Path) -> None:
+        self.path = path
+        self.hashes = {name: sha256(content_of(path / name)) for name in (*STAGE_OF, "train_gpt.py")}
+        self.result = read_json(path / "result.json", "config")
+        self.has_notes = "export" in read_json(path / "run.json", "settings")
+        self.notes = checked_notes(cfg, data, path, self._find_notes())
+        self._pin_older_files()
+        files = self.notes["files"]
+        self.whole = {name for name in files if files[name]["sha256"] == self.hashes[name]}
+        ours = self.notes["settings"]
+        theirs = knob_values(self.result.get("config", {}), "model", "maths")
+        key = self.notes.get("run_key")
+        if self.result.get("run_key", key) != key or any(
+            ours.get(name, theirs[name]) != theirs[name] for name in theirs
+        ):
+            self.result = {}
+        mark = f"\nrun_key:{key}\n" if key else "\nenvironment:{"
+        logs = [content_of(log_paths(path)[kind]) for kind in ("log", "copy")]
+        self.log = max((log for log in logs if mark.encode() in log), key=len, default=b"")
+        if not (self.whole or cfg.start_from):
+            self._refuse_to_train_again()
+
+    def _read(self, name: str) -> Json:
+        with suppress(UserError):
+            path = self.path / name
+            return read_artifact(path) if name == "model.bin" else load_state(path, "golf-weights")
+        return {}
+
+    def _find_notes(self) -> Json:
+        """If run.json is lost, or a kill came before it was told of the weights, those and the result stand in."""
+        notes = read_json(self.path / "run.json", "settings")
+        kept = {} if "training" in notes else self._read("weights.pt").get("notes", {})
+        if not kept or notes.get("run_key", kept["run_key"]) != kept["run_key"]:
+            return notes
+        kept["files"]["weights.pt"]["sha256"] = self.hashes["weights.pt"]
+        if self.result.get("run_key") == kept["run_key"]:
+            kept |= {key: self.result[key] for key in ("files", "evaluations", "resumes")}
+            kept["export"] = {key: self.result[key] for key in Exported._fields}
+            kept["float_seq_len"] = self.result["config"]["eval_seq_len"]
+        return kept
+
+    def _pin_older_files(self) -> None:
+        """Older scripts noted no hashes. Their files are taken if they are sound, and a model.bin has its size."""
+        for name, stage in STAGE_OF.items():
+            if stage in self.notes and name not in self.notes["files"] and self._read(name):
+                size = (self.path / name).stat().st_size
+                if name == "weights.pt" or self.result.get("bytes_model", size) == size:
+                    self.notes["files"][name] = {"sha256": self.hashes[name], "script": self.hashes["train_gpt.py"]}
+
+    def _refuse_to_train_again(self) -> None:
+        for name in filter(self._read, STAGE_OF):
+            raise UserError(
+                f"{self.path / name} is sound, but nothing in its folder shows that it is this run's. To score it, "
+                "give it as START_FROM with another RUN_ID. To train here, move it away."
+            )
+        is_scored = self.result or any(attempt["val_bpb"] for attempt in self.notes.get("evaluations", ()))
+        need(not is_scored, f"{self.path} has no model left to score again. Choose another RUN_ID to train.")
+
+    def is_finished(self, cfg: Config) -> bool:
+        """Whether the result is of this model under these settings, and the log shows it."""
+        result = self.result
+        if not (result and "model.bin" in self.whole and f"val_bpb:{result['val_bpb']:.8f}\n".encode() in self.log):
+            return False
+        scored = result.get("files", self.notes["files"])["model.bin"]["sha256"]
+        same_knobs = knob_values(result["config"], "evaluation") == knob_values(asdict(cfg), "evaluation")
+        return same_knobs and scored == self.hashes["model.bin"]
 
 
 def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Dataset, Json | None]:
@@ -6439,35 +6948,6 @@ def fit_machine(job: Job) -> Job:
     return with_kernels(job, choose_kernels(job))
 
 
-def chosen_operations(cfg: Config) -> Operations:
-    return PLAIN._replace(**{name: KERNELS[name] for name in named_kernels(cfg)})
-
-
-def build_model(job: Job, bos_id: int) -> GPT:
-    """On the device, with the back end and the kernels that `fit_machine` settled."""
-    ops = chosen_operations(job.cfg)
-    with torch.random.fork_rng(devices=[]):
-        torch.default_generator.manual_seed(0)  # Stock modules draw their own weights, and ranks must agree.
-        return GPT(job.cfg, bos_id, BACKENDS[job.cfg.attention](), ops).to(job.world.device)
-
-
-class Trained(NamedTuple):
-    """What training found. The defaults are for a model that START_FROM supplies."""
-
-    steps: int = 0
-    loop_seconds: float = 0.0
-    stop_reason: str = "start_from"
-    final_lr_scale: float | None = None
-    recompiles: int = 0
-    tokens_seen: int | None = None  # Older runs did not count, since all their steps were alike.
-
-
-class Exported(NamedTuple):
-    float_plain_bpb: float | None = None
-    calibration_seconds: float = 0.0
-    tensors: Sequence[Json] = ()
-
-
 RESCUE_PLACES = (None, "/dev/shm")  # The temporary folder, or else memory.
 
 
@@ -6480,7 +6960,10 @@ class RunFolder:
     def __init__(self, job: Job, data: Dataset, path: Path) -> None:
         self.job = job
         self.path = path
-        self.notes = job.world.on_leader(lambda: open_notes(job.cfg, data, path))
+        self.found: Survey = job.world.on_leader(lambda: Survey(job.cfg, data, path))
+        self.notes = self.found.notes
+        self.whole = self.found.whole  # The files of finished stages.
+        self.loaded: dict[str, Weights] = {}
         self.written: dict[str, bytes | memoryview] = {}  # Kept, since the folder may be gone when they must move.
 
     def write(self, name: str, content: bytes | memoryview) -> None:
@@ -6499,6 +6982,8 @@ class RunFolder:
         """Write these files and the log there. Returns what went wrong, or ""."""
         try:
             for name in names:
+                if "/" in name and folder.exists():
+                    (folder / name).parent.mkdir(parents=True, exist_ok=True)
                 write_atomically(folder / name, self.written[name])
             self.job.log.save(folder)
         except OSError as error:
@@ -6506,7 +6991,9 @@ class RunFolder:
         return ""
 
     def _rescue(self, fault: str) -> None:
-        saved = {"weights.pt", "model.bin", "result.json"}
+        earlier = [*self.path.glob("scores/*/*"), *self.path.glob("scripts/*")]
+        saved = {*STAGE_OF, "result.json", "train_gpt.py", "train_gpt.source.py"}
+        saved |= {str(path.relative_to(self.path)) for path in earlier if path.suffix != ".npy"}
         if "training" not in self.notes and not any(name.startswith("checkpoint_") for name in self.written):
             saved |= {path.name for path in sorted(self.path.glob("checkpoint_*.pt"))[-1:]}
         for name in saved - set(self.written):
@@ -6548,16 +7035,61 @@ class RunFolder:
         """Those that bear on the score: of earlier launches, and of this one so far."""
         return list(dict.fromkeys([*self.notes.get("warnings", ()), *self.job.log.cautions]))
 
-    def load(self, name: str) -> Weights:
-        return self.job.world.on_leader(lambda: read_model(self.path / name)["weights"])
+    def set_aside(self, path: Path, successor: bytes | memoryview) -> None:
+        """On rank 0. What a new file does not continue keeps its content, under another name."""
+        old = content_of(path)
+        if old != successor[: len(old)]:
+            aside = self.path / f"{path.name}.{sha256(old)[:8]}.old"
+            shutil.move(path, aside)
+            self.job.log.warn(f"{path} is being replaced. What it held is kept as {aside}.")
 
-    def recover(self, name: str, stage: str) -> Weights | None:
-        """The weights in a finished stage's file, if they are whole."""
-        try:
-            return self.load(name) if stage in self.notes else None
-        except UserError as error:
-            self.job.log.warn(f"repeating the {stage}: {error}")
-            return None
+    def store_stage(self, name: str, content: Callable[[], bytes | memoryview], **facts: Any) -> None:
+        """A stage's file, and then what the stage found."""
+
+        def fresh() -> bytes | memoryview:
+            self.set_aside(self.path / name, made := content())
+            return made
+
+        self.store(name, fresh)
+        stamp = {"sha256": self.job.world.on_leader(lambda: sha256(self.written[name])), "script": sha256(SOURCE)}
+        self.whole.add(name)
+        self.note(**facts, files=self.notes["files"] | {name: stamp}, warnings=self.warnings())
+
+    def load(self, name: str) -> Weights:
+        if name not in self.loaded:
+            self.loaded[name] = self.job.world.on_leader(lambda: read_model(self.path / name)["weights"])
+        return self.loaded[name]
+
+    def trained_by_another(self) -> bool:
+        first = "weights.pt" if "weights.pt" in self.notes["files"] else "model.bin"
+        return bool(self.whole) and self.notes["files"][first]["script"] != sha256(SOURCE)
+
+    def mend(self) -> None:
+        """On rank 0: put back the log and its copy from whichever is whole, and this script if it is the run's."""
+        for kind in ("log", "copy"):
+            if content_of(path := log_paths(self.path)[kind]) != self.found.log:
+                self.set_aside(path, self.found.log)
+                write_atomically(path, self.found.log)
+        stem = f"scripts/{sha256(SOURCE)[:12]}" if self.trained_by_another() else "train_gpt"
+        readable = content_of(Path(__file__).with_suffix(".source.py"))  # `golf pack` leaves it beside a packed script.
+        for name, content in {f"{stem}.py": SOURCE, f"{stem}.source.py": readable}.items():
+            if content and content_of(self.path / name) != content:
+                self.set_aside(self.path / name, content)
+                self.write(name, content)
+
+    def keep_score(self, number: int) -> None:
+        """On rank 0, before another is taken: copy the last result to scores/NUMBER, which is a whole run's folder."""
+        result = self.found.result
+        script = result["environment"]["code_sha256"]
+        stem = f"scripts/{script[:12]}" if (self.path / f"scripts/{script[:12]}.py").exists() else "train_gpt"
+        sources = {"losses.npy": "losses.npy", "train_gpt.py": f"{stem}.py", "train_gpt.source.py": f"{stem}.source.py"}
+        if result.get("files", self.notes["files"]).get("model.bin") == self.notes["files"]["model.bin"]:
+            sources["model.bin"] = "model.bin"
+        copies = {name: content_of(self.path / source) for name, source in sources.items()}
+        copies |= {"log.txt": self.found.log, "result.json": content_of(self.path / "result.json")}
+        for name, content in copies.items():
+            if content and not (self.path / f"scores/{number}/{name}").exists():
+                self.write(f"scores/{number}/{name}", content)
 
     def holds_training(self) -> bool:
         """Whether there is anything for RESUME=1 to take up. If the folder has gone, this rescues it first."""
@@ -6579,124 +7111,58 @@ def resume_command(env: Mapping[str, str], folder: RunFolder) -> str:
     return f"{devices}{as_variables({**env, **place})} {shlex.join([sys.executable, *torchrun, __file__])}"
 
 
-class Run:
-    """What the stages of a run share."""
-
-    def __init__(self, job: Job, data: Dataset, folder: RunFolder, code: bytes, interrupts: Interrupts) -> None:
-        self.job = job
-        self.data = data
-        self.folder = folder
-        self.code = code
-        self.interrupts = interrupts
-        self.description = describe_model(job.cfg, data.tokenizer)
-        self.budget = job.cfg.artifact_bytes - len(code)  # For model.bin.
-        self.scorer = build_model(job, data.tokenizer.bos_id).eval()
-        self.levels = export_levels(self.scorer)
-        will_loop = bool(job.cfg.start_from) or "training" in folder.notes or job.cfg.enable_looping_at < 1
-        self.follow_route(folder.notes.get("loops_enabled", will_loop))
-        self.rehearsed_loops = self.loops_enabled
-
-    @functools.cached_property
-    def loader(self) -> Loader:
-        return Loader(self.job.cfg, self.data)
-
-    @functools.cached_property
-    def initial(self) -> Weights:
-        return self.job.world.on_leader(lambda: initial_weights(self.job.cfg))
-
-    def fresh_model(self) -> GPT:
-        model = build_model(self.job, self.data.tokenizer.bos_id)
-        set_weights(weights_of(model), self.initial)
-        return model
-
-    def follow_route(self, looped: bool) -> None:
-        """Score and save the route that was trained: weights that never looped do badly when they are made to."""
-        cfg = self.job.cfg
-        self.loops_enabled = cfg.loops_enabled and (looped or not cfg.num_loops)
-        self.scorer.routes[True] = layer_route(cfg, self.loops_enabled)
-        self.description["config"]["loops_enabled"] = self.loops_enabled
-
-    def saved_part(self, weights: Weights) -> Weights:
-        return {name: weights[name] for name in self.levels}
-
-    def evaluate(self, weights: Weights, mode: str) -> Score:
-        set_weights(saved_weights(self.scorer), weights)
-        # Only the route that was rehearsed has a graph, and compiling another would take longer than it saves.
-        compiles = self.job.cfg.compile and self.loops_enabled == self.rehearsed_loops
-        job = replace(self.job, cfg=replace(self.job.cfg, compile=compiles))
-        return evaluate(job, self.scorer, self.data, mode)
-
-    def validate(self, weights: Weights, step: int, seconds: float) -> float:
-        with self.job.log.timed("validation"):
-            score = self.evaluate(weights, "plain")
-            log_validation(self.job, step, seconds, score)
-        return score.bpb
-
-    def find_grid(self, weights: Weights) -> float:
-        return fitting_grid(self.job, self.saved_part(weights), self.levels, self.description, self.budget)
-
-
 def open_log(run: Run) -> None:
     job = run.job
     folder = run.folder
+    notes = folder.notes
     count = sum(weight.numel() for weight in saved_weights(run.scorer).values())
+    known = sha256(SOURCE).encode() in folder.found.log
 
-    def start() -> None:
+    def start() -> str:
         free = shutil.disk_usage(folder.path).free
         wanted = 6 * count
-        need(free > wanted or "training" in folder.notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
-        script = folder.path / "train_gpt.py"
-        known = script.exists() and script.read_bytes() == run.code
-        if script.exists() and not known and folder.holds_training():
+        need(free > wanted or "training" in notes, f"OUT_DIR has {free} bytes free and needs {wanted}.")
+        if not (known or folder.whole) and folder.found.log and folder.holds_training():
             job.log.caution("the script changed between launches. The log has both; the folder has the newer one.")
-        job.log.attach(folder.path, "" if known else f"{run.code.decode(errors='replace')}\n{'=' * 100}\n")
+        folder.mend()
+        job.log.attach(folder.path, "" if known else f"{SOURCE.decode(errors='replace')}\n{'=' * 100}\n")
+        return notes.get("run_key") or uuid.uuid4().hex
 
-    job.world.on_leader(start)
-    resumes = folder.notes["resumes"]
-    job.log(f"log:{folder.path}.txt" + (f" resumes:{resumes}" if resumes else ""))
-    job.log(f"environment:{json.dumps(describe_machine(job.world, run.code))}")
+    key = job.world.on_leader(start)
+    job.log(f"log:{folder.path}.txt" + (f" resumes:{notes['resumes']}" if notes["resumes"] else ""))
+    job.log(f"run_key:{key}", console=False)
+    job.log(f"environment:{json.dumps(describe_machine(job.world, SOURCE))}")
     job.log(f"config:{json.dumps(asdict(job.cfg))}", console=False)
     job.log(f"data:{json.dumps(run.data.describe())}")
-    if source := folder.notes.get("start_from_sha256"):
+    if source := notes.get("start_from_sha256"):
         job.log(f"start_from_sha256:{source}")
     job.log(f"model_params:{count}")
     job.log(
         f"bits_per_weight:{min(MOST_BITS, bits_per_weight(run.scorer, run.budget)):.2f} at most, under ARTIFACT_BYTES"
     )
+    report_losses(run)
     with job.log.timed("overlap_check"):
         overlaps = job.world.on_leader(lambda: list(Overlaps(run.data).findings()))
     for overlap in overlaps:
         job.log.caution(f"{overlap}, so the score is too good and is no record. `golf data audit` shows where.")
-    store_script(run)
-    folder.note(model_params=count, overlaps=overlaps, warnings=folder.warnings())
+    folder.note(run_key=key, model_params=count, overlaps=overlaps, warnings=folder.warnings())
 
 
-def store_script(run: Run) -> None:
-    """With its readable source, which `golf pack` leaves beside a packed script."""
-    run.folder.store("train_gpt.py", lambda: run.code)
-    readable = Path(__file__).with_suffix(".source.py")
-    if run.job.world.on_leader(readable.is_file):
-        run.folder.store("train_gpt.source.py", readable.read_bytes)
-
-
-def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> tuple[Trainer, float | None]:
-    """A trainer that is ready for the clock, and the steps that it should reach, where that can be told."""
-    job = with_calibration_reserve(run.job, rehearsal.microbatch_seconds)
-    cfg = job.cfg
-    world = job.world
-    trainer = Trainer(job, run.fresh_model())
-    with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
-        step_seconds = warm_up(trainer)
-    if state := world.on_leader(checkpoints.load_newest):
-        restore(trainer, state)
-        job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
-        restarts = ", and most of Muon's momentum began again from zero" if state.get("lacks_momentum") else ""
-        job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
-        run.folder.note(warnings=run.folder.warnings())
-    trainer.step_seconds = world.largest(step_seconds or trainer.seconds / max(1, trainer.step))
-    if step_seconds:
-        return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
-    return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
+def report_losses(run: Run) -> None:
+    """Say what the folder lacks, and what this launch will do about it."""
+    folder = run.folder
+    log = run.job.log
+    for name, stage in STAGE_OF.items():
+        is_needed = "model.bin" not in folder.whole
+        if stage in folder.notes and name not in folder.whole and is_needed:
+            log.warn(f"repeating the {stage}: {folder.path / name} is missing, damaged or another run's.")
+    if folder.whole and not run.job.cfg.start_from and b"\ntrained: " not in folder.found.log:
+        log.caution("the log of the training is lost, so this run cannot be recorded.")
+    if folder.trained_by_another():
+        log.warn(
+            f"this script is not the one that trained the model, {folder.path / 'train_gpt.py'}, so its score cannot "
+            "be recorded. Every earlier score is kept, and `golf record` takes one that can."
+        )
 
 
 SALVAGE_STEPS = 20  # Fewer are cheaper to take again than the momentum that a lone rank lacks.
@@ -6748,45 +7214,6 @@ def saving_on_error(run: Run, loop: Loop) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def frozen_heap() -> Iterator[None]:
-    """A full collection of what importing and compiling made would stall every rank for most of a second."""
-    gc.freeze()
-    try:
-        yield
-    finally:
-        gc.unfreeze()
-
-
-def train(run: Run, rehearsal: Rehearsal) -> Weights | None:
-    """The averaged weights, saved as weights.pt; None if the run was paused."""
-    checkpoints = Checkpoints(run.job, run.folder.path)
-    trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
-    warn_of_repeats(run.job, run.data, expected_steps or 0)
-    graphs = graphs_compiled()
-    loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
-
-    def validate() -> float:
-        run.follow_route(loop.plan.looped)
-        return run.validate(trainer.averages.result(), trainer.step, trainer.seconds)
-
-    with frozen_heap(), saving_on_error(run, loop):
-        grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
-        reason = loop.run(validate, grid_search)
-        checkpoints.finish()
-        loop.monitor.pace.report()
-        if reason == "paused":
-            pause(run, loop)
-            return None
-        if expected_steps is None:
-            warn_of_repeats(run.job, run.data, trainer.step)
-        return end_training(run, loop, reason, int(run.job.world.largest(graphs_compiled() - graphs)))
-
-
-def training_position(trainer: Trainer) -> str:
-    return f"train_time:{1000 * trainer.seconds:.0f}ms step:{trainer.step}/{trainer.job.cfg.iterations}"
-
-
 def pause(run: Run, loop: Loop) -> None:
     """Say how to go on, once the checkpoint is on some disk. A fault of any rank's then ends the run as an error."""
     job = run.job
@@ -6800,85 +7227,17 @@ def pause(run: Run, loop: Loop) -> None:
     job.log(f"  {run.interrupts.way_back()}")
 
 
-def end_training(run: Run, loop: Loop, reason: str, recompiles: int) -> Weights:
-    trainer = loop.trainer
-    cfg = run.job.cfg
-    log = run.job.log
-    if reason != "iterations":
-        log(f"stopping_early: {reason} {training_position(trainer)}")
-    averaged = "+".join(trainer.averages.means) or "last"
-    log(f"trained: final_lr_scale:{loop.plan.lr_scale:.4f} weights:{averaged} recompiles:{recompiles}")
-    loop.monitor.review(loop.plan, reason)
-    run.follow_route(loop.plan.looped)
-    if run.loops_enabled != cfg.loops_enabled:
-        log.caution("training ended before ENABLE_LOOPING_AT, so the model is saved and scored without its loops.")
-    weights = host_copy(run.saved_part(trainer.averages.result()))
-    grid = {"coarseness": trainer.qat_grid, "artifact_bytes": cfg.artifact_bytes}
-    trained = Trained(trainer.step, trainer.seconds, reason, loop.plan.lr_scale, recompiles, trainer.tokens_seen)
-    keep(run, weights, trained, trainer.cursor, grid)
-    if fault := reload_fault(trainer, run.scorer, loop.plan):  # The rehearsal's steps do not go through the loop.
-        log.caution(fault)
-        run.folder.note(warnings=run.folder.warnings())
-    return weights
-
-
-def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid: Json | None) -> None:
-    """Save weights.pt. `qat_grid` has the coarseness that late QAT trained on, and the cap that called for it."""
-    state = run.description | {"weights": weights, "qat_grid": qat_grid}
-    run.folder.store("weights.pt", lambda: state_bytes("golf-weights", state))
-    facts = {"cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
-    run.folder.note(training=trained._asdict(), **facts, warnings=run.folder.warnings())
-    run.interrupts.unsaved = False
-    if run.interrupts.requested:
-        run.interrupts.handle()
-
-
 def adopt(run: Run, saved: Json) -> None:
     """Take the START_FROM file as the product of the stages that it skips."""
     source = Path(run.job.cfg.start_from)
+    if run.folder.whole:
+        return
     if is_artifact(source):
-        run.folder.store("model.bin", source.read_bytes)
-        run.folder.note(training=Trained()._asdict(), export=Exported()._asdict())
-    elif "training" not in run.folder.notes:
+        run.folder.store_stage(
+            "model.bin", source.read_bytes, training=Trained()._asdict(), export=Exported()._asdict()
+        )
+    else:
         keep(run, saved["weights"], Trained(), (0, 0), saved.get("qat_grid"))
-
-
-def trained_grid(run: Run) -> float | None:
-    """Under another cap or method than the weights were trained for, their grid is not the one that fits."""
-    cfg = run.job.cfg
-    grid = run.folder.notes.get("qat_grid")
-    fits = grid and cfg.export == "int6" and grid["artifact_bytes"] == cfg.artifact_bytes
-    return grid["coarseness"] if fits else None
-
-
-def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
-    """Calibrate on what is left of the clock, score the floats, and write model.bin."""
-    job = run.job
-    cfg = run.job.cfg
-    notes = run.folder.notes
-    trained = Trained(**notes["training"])
-    curvature = Curvature()
-    seconds = 0.0
-    set_weights(saved_weights(run.scorer), weights)
-    if cfg._calibrates:
-        left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - trained.loop_seconds)
-        allowed = left if cfg.max_wallclock_seconds else math.inf
-        cursor = tuple(notes["cursor"])
-        curvature, seconds = calibrate(job, run.scorer, run.loader, cursor, allowed, rehearsal.microbatch_seconds)
-    float_bpb = run.validate(weights, trained.steps, trained.loop_seconds)
-    with job.log.timed("export"):
-        exporter = Exporter(job, weights, run.levels, curvature, run.description)
-        artifact, packed = exporter.export(run.budget, trained_grid(run))
-    run.folder.store("model.bin", lambda: artifact)
-    tensors = []
-    for name, weight in weights.items():
-        size = len(packed[name].blob)
-        damage = packed[name].damage
-        tensors.append({"name": name, "weights": weight.numel(), "bytes": size, "damage": damage})
-        if run.levels[name]:
-            line = f"tensor:{name} bytes:{size} bits_per_weight:{8 * size / weight.numel():.3f}"
-            job.log(line if damage is None else f"{line} damage:{damage:.2e}", console=False)
-    run.folder.note(export=Exported(float_bpb, seconds, tensors)._asdict(), float_seq_len=cfg.eval_seq_len)
 
 
 def rescore_floats(run: Run) -> None:
@@ -6887,66 +7246,29 @@ def rescore_floats(run: Run) -> None:
     length = run.job.cfg.eval_seq_len
     scored_at = notes.get("float_seq_len", notes["settings"].get("eval_seq_len"))
     if notes["export"]["float_plain_bpb"] and scored_at != length:
-        bpb = None
-        with suppress(UserError):  # Without weights.pt the gap is unknown.
-            bpb = run.evaluate(run.folder.load("weights.pt"), "plain").bpb
+        has_floats = "weights.pt" in run.folder.whole  # Else the gap is unknown.
+        bpb = run.evaluate(run.folder.load("weights.pt"), "plain").bpb if has_floats else None
         run.folder.note(export=notes["export"] | {"float_plain_bpb": bpb}, float_seq_len=length)
 
 
-def begin_attempt(run: Run, earlier: Json) -> list[Json]:
+def begin_attempt(run: Run) -> list[Json]:
     """Count this evaluation before it starts, so that one which fails is on record too. Returns all of them."""
     folder = run.folder
+    earlier = folder.found.result
     before = folder.notes.get("evaluations", [])
-    if earlier and not before:  # The first release kept no list.
+    if earlier and not before:  # Older scripts kept no list.
         before = [{"settings": knob_values(earlier["config"], "evaluation"), "val_bpb": earlier["val_bpb"]}]
     attempts = [*before, {"settings": knob_values(asdict(run.job.cfg), "evaluation"), "val_bpb": None}]
     run.job.log(f"evaluation_attempt:{len(attempts)}")
+    if earlier:
+        finished = [number for number, attempt in enumerate(earlier.get("evaluations", ()), 1) if attempt["val_bpb"]]
+        run.job.world.on_leader(lambda: folder.keep_score(max(finished, default=1)))
+    else:
+        run.job.world.on_leader(lambda: folder.set_aside(folder.path / "result.json", b""))
     folder.note(evaluations=attempts)
     if earlier:
         folder.store_json("result.json", earlier | {"evaluations": attempts})
     return attempts
-
-
-def score(run: Run, weights: Weights, rehearsal: Rehearsal, earlier: Json) -> Json:
-    """Score the weights that were read back from model.bin, and write result.json. `earlier` is the one before."""
-    job = run.job
-    cfg = run.job.cfg
-    log = run.job.log
-    size = job.world.on_leader(lambda: (run.folder.path / "model.bin").stat().st_size)
-    attempts = begin_attempt(run, earlier)
-    log(f"Code size: {len(run.code)} bytes")
-    log(f"Total submission size {cfg.export}: {len(run.code) + size} bytes")
-    scores = score_modes(run, weights)
-    attempts[-1]["val_bpb"] = scores[-1].bpb
-    run.folder.note(evaluations=attempts)
-    result = summarise(run, scores[0], scores[-1], size)
-    review_result(job, result)
-    result |= {"probes": rehearsal.probes, "evaluations": attempts, "warnings": run.folder.warnings()}
-    log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
-    report(log, result)
-    result |= {"environment": describe_machine(job.world, run.code), "data": run.data.describe(), "config": asdict(cfg)}
-    job.world.on_leader(lambda: (run.folder.path / "losses.npy").unlink(missing_ok=True))
-    run.folder.store_json("result.json", result)
-    job.world.on_leader(lambda: save_losses(run, scores[-1].losses))
-    return result
-
-
-def score_modes(run: Run, weights: Weights) -> list[Score]:
-    """The plain score first, and the final one last."""
-    job = run.job
-    graphs = graphs_compiled()
-    scores = []
-    for mode in reported_modes(job.cfg):
-        with frozen_heap():
-            scores.append(run.evaluate(weights, mode))
-        if (unmixed := scores[-1].unmixed) and model_mode(job.cfg) != "plain":  # Else that line stands already.
-            log_score(job.log, f"{job.cfg.export}_{mode_label(model_mode(job.cfg))}", unmixed)
-        log_score(job.log, f"{job.cfg.export}_{mode_label(mode)}", scores[-1])
-    if job.world.largest(graphs_compiled() - graphs):
-        job.log.warn("the evaluation's time includes a recompile.")
-    if job.world.device.type == "cuda":
-        job.log(f"peak memory allocated: {torch.cuda.max_memory_allocated() >> 20} MiB")
-    return scores
 
 
 def save_losses(run: Run, losses: Tensor) -> None:
@@ -6974,96 +7296,47 @@ def review_result(job: Job, result: Json) -> None:
         job.log.caution(f"training blew up: the model is worse than the {chance:.2f} of guessing. Lower the rates.")
     if lost > 0.05:
         job.log.caution(f"the export lost {lost:.3f} bits per byte. Raise ARTIFACT_BYTES, or train a smaller model.")
-    if cfg.ttt_enabled and result["val_bpb"] > plain + 0.001:
+    unmixed = result["unmixed_bpb"] or result["val_bpb"]
+    if cfg.ttt_enabled and unmixed > plain + 0.001:
         job.log.caution(
-            f"adapting scored {result['val_bpb']:.4f}, worse than the frozen model's {plain:.4f}. "
+            f"adapting scored {unmixed:.4f}, worse than the frozen model's {plain:.4f}. "
             "Lower its rate, and score again with RESUME=1."
+        )
+    if result["val_bpb"] > unmixed + 0.001:
+        job.log.caution(
+            f"mixing scored {result['val_bpb']:.4f}, worse than the {unmixed:.4f} without it. "
+            "Lower MIXER_LR, and score again with RESUME=1."
         )
 
 
-def summarise(run: Run, plain: Score, final: Score, model_bytes: int) -> Json:
-    cfg = run.job.cfg
-    notes = run.folder.notes
-    trained = Trained(**notes["training"])
-    exported = Exported(**notes["export"])
-    train_seconds = trained.loop_seconds + exported.calibration_seconds
-    total_bytes = len(run.code) + model_bytes
-    seen = trained.tokens_seen or trained.steps * cfg.train_batch_tokens
-    return {
-        "format_version": RUN_VERSION,
-        "run_id": run.folder.path.name,
-        "val_bpb": final.bpb,
-        "val_loss": final.loss,
-        "val_tokens": len(run.data.val) - 1,
-        "val_bytes": run.data.val_bytes,
-        "artifact_plain_bpb": plain.bpb,
-        "unmixed_bpb": final.unmixed and final.unmixed.bpb,
-        "train_seconds": train_seconds,
-        "eval_seconds": final.seconds,
-        "step_avg_ms": 1000 * trained.loop_seconds / max(1, trained.steps),
-        "tokens_per_second": seen / (trained.loop_seconds or 1),
-        "model_params": notes["model_params"],
-        "bytes_code": len(run.code),
-        "bytes_model": model_bytes,
-        "bytes_total": total_bytes,
-        "bits_per_weight": bits_per_weight(run.scorer, model_bytes),
-        "resumes": notes["resumes"],
-        "overlaps": notes["overlaps"],
-        **trained._asdict(),
-        **exported._asdict(),
-        "tokens_seen": seen,
-        "verdict": {
-            "size": total_bytes <= cfg.artifact_bytes,
-            "train_time": train_seconds <= (cfg.max_wallclock_seconds or math.inf),
-            "eval_time": final.seconds <= (cfg.max_eval_seconds or math.inf),
-        },
-    }
+def recall(job: Job, folder: RunFolder) -> Json | None:
+    """Repeat a finished run's result."""
+    result = folder.found.result
+    job.log(f"{folder.path} is finished")
+    if result["environment"]["code_sha256"] != sha256(SOURCE):
+        job.log.warn("this score is another script's: your edit has not run. Choose another RUN_ID to try it.")
+    if "weights.pt" in folder.notes["files"].keys() - folder.whole:
+        job.log.warn(f"{folder.path / 'weights.pt'} is missing, damaged or another run's. The score is model.bin's.")
+    job.world.on_leader(folder.mend)
+    if not folder.found.has_notes:
+        folder.note()
+    report(job.log, result)
+    return result
 
 
-def log_score(log: Log, label: str, score: Score) -> None:
-    log(f"final_{label} val_loss:{score.loss:.4f} val_bpb:{score.bpb:.4f} eval_time:{1000 * score.seconds:.0f}ms")
-    log(f"final_{label}_exact val_loss:{score.loss:.8f} val_bpb:{score.bpb:.8f}")
-
-
-def report(log: Log, result: Json) -> None:
-    figures = {"size": "bytes_total", "train_time": "train_seconds", "eval_time": "eval_seconds"}
-    verdicts = (f"{k}:{'ok' if ok else 'OVER'}({round(result[figures[k]], 1)})" for k, ok in result["verdict"].items())
-    log(f"verdict: {' '.join(verdicts)} val_tokens:{result['val_tokens']} val_bytes:{result['val_bytes']}")
-    # Some harnesses read the last line with the starter script's label, whatever the codec.
-    log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
-
-
-def conclusion(result: Json, folder: Path) -> str:
-    lost = export_loss(result)
-    export = "" if lost is None else f"; the export lost {lost:.4f}"
-    return f"done: {result['val_bpb']:.4f} bits per byte{export}; the model is {folder / 'model.bin'}"
-
-
-def complete(run: Run, saved: Json | None, earlier: Json) -> Json | None:
-    """Train, export, reload and score, but for what START_FROM or an earlier launch supplies. None if paused."""
-    open_log(run)
-    if saved:
-        adopt(run, saved)
-    restored = run.folder.recover("model.bin", "export")
-    weights = restored or (saved["weights"] if saved else run.folder.recover("weights.pt", "training"))
-    need(weights or not earlier, f"{run.folder.path} has no model left to score again. Choose another RUN_ID to train.")
-    if not (weights or run.folder.notes["resumes"]):
-        run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
-    rehearsal = rehearse(run, trains=not weights, exports=not restored)
-
-    weights = weights or train(run, rehearsal)
-    if not weights:
-        return None
-    if not restored:
-        export(run, weights, rehearsal)
-        restored = run.folder.load("model.bin")
-    rescore_floats(run)
-    return score(run, restored, rehearsal, earlier)
+def warn_of_nohup(env: Mapping[str, str], log: Log) -> None:
+    with suppress(OSError):
+        under_nohup = fcntl.fcntl(0, fcntl.F_GETFL) & os.O_ACCMODE == os.O_WRONLY  # So it leaves a terminal's input.
+        is_blocked = signal.SIGHUP in signal.pthread_sigmask(signal.SIG_BLOCK, [])  # As run.sh has it.
+        is_detached = os.getsid(os.getppid()) == os.getppid()
+        if under_nohup and "TORCHELASTIC_RUN_ID" in env and not (is_blocked or is_detached):
+            log.warn("torchrun undoes nohup, so a hang-up would pause this run. Use `nohup ./run.sh`, setsid or tmux.")
 
 
 def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     configure_allocator()
     cfg, data, saved = prepare(env, log, SOURCE)
+    warn_of_nohup(env, log)
     keep_compile_cache(cfg)
     world = World.join(env, cfg.dist_timeout_seconds)
     need(
@@ -7074,12 +7347,12 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     job = replace(job, cfg=replace(job.cfg, run_id=path.name))
     folder = RunFolder(job, data, path)
     interrupts.way_back = lambda: resume_command(env, folder)
-    result = world.on_leader(lambda: read_json(path / "result.json"))
-    if result and knob_values(result["config"], "evaluation") == knob_values(asdict(cfg), "evaluation"):
-        log(f"{path} is finished")
-        report(log, result)
+    if folder.found.is_finished(cfg):
+        result = recall(job, folder)
     else:
-        result = complete(Run(job, data, folder, SOURCE, interrupts), saved, result)
+        for name in sorted(folder.whole)[:1]:  # If this script cannot read it, nothing has been changed yet.
+            folder.load(name)
+        result = complete(Run(job, data, folder, interrupts), saved)
     world.leave()
     if not result:
         return PAUSED if interrupts.requested else 0
@@ -7087,10 +7360,14 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     return 0 if result["verdict"]["size"] and result["verdict"]["train_time"] else 3  # Evaluation can be redone.
 
 
+def is_out_of_memory(error: Exception) -> bool:
+    return isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in str(error)
+
+
 def explain(error: Exception) -> str:
     """The message for a failure that is no bug in this script; "" for any other, which keeps its traceback."""
     text = str(error).strip().partition("\n")[0]
-    if isinstance(error, (MemoryError, torch.OutOfMemoryError)) or "can't allocate memory" in text:
+    if is_out_of_memory(error):
         return (
             "out of memory. Lower MICRO_BATCH_TOKENS or set RECOMPUTE=1; neither changes the maths. If that does not "
             f"help, the model, a sequence length or the batch is too large for this machine. ({text[:200]})"

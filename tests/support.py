@@ -53,7 +53,13 @@ def documents():
     members += [m for kind in members if inspect.isclass(kind) for m in vars(kind).values() if inspect.isfunction(m)]
     texts = {" ".join((inspect.getdoc(member) or "").split()) for member in members}
     texts = sorted(text for text in texts if len(text) > 60 and text.isascii())
-    return [texts[i] for i in np.random.default_rng(0).permutation(len(texts))]
+    kept, seen = [], set()
+    for index in np.random.default_rng(0).permutation(len(texts)):
+        passages = {texts[index][at : at + 50] for at in range(len(texts[index]) - 50)}
+        if not passages & seen:  # Many are near copies, which a run would report as leaks.
+            kept.append(texts[index])
+            seen |= passages
+    return kept
 
 
 @functools.cache

@@ -5,14 +5,16 @@ import shutil
 from pathlib import Path
 
 import pytest
-from support import CONTENDER, SCRIPT, read_result, run_script, tiny_env, train, write_shard
+from forks import edited_source
+from support import CONTENDER, read_result, run_script, tiny_env, train, write_shard
 
 import train_gpt as gpt
 from golf import cli
 
 SMALL = CONTENDER | {
     "NUM_LAYERS": 2, "NUM_LOOPS": 1, "LOOP_END": 0, "PARALLEL_START_LAYER": 1, "DENSE_SOURCES": 0,
-    "ENABLE_LOOPING_AT": 0, "MICRO_BATCH_TOKENS": 512, "TTT_CHUNK_SIZE": 32, "MIXER_LEARN_AT": "100,400",
+    "ENABLE_LOOPING_AT": 0, "MICRO_BATCH_TOKENS": 256, "TTT_CHUNK_SIZE": 64, "MIXER_LEARN_AT": "100,400",
+    "NUM_HEADS": 2, "NUM_KV_HEADS": 1, "VIRTUAL_GPUS": 2, "TRAIN_BATCH_TOKENS": 256,
 }  # fmt: skip
 
 
@@ -26,14 +28,16 @@ def shards(dataset, tmp_path):
     folder.chmod(0o755)
     shutil.copyfile(reference / "tokenizers/fineweb_1024_bpe.model", folder / "tokenizer.model")
     val = folder / "fineweb_val_000000.bin"
-    write_shard(val, gpt.read_shard(val)[:2500])
+    write_shard(val, gpt.read_shard(val)[:2000])
     return folder
 
 
 @pytest.mark.skipif(not os.environ.get("GOLF_TEST_INDUCTOR"), reason="takes minutes; set GOLF_TEST_INDUCTOR=1")
 def test_a_tuned_run_scores_as_the_eager_one_with_no_recompile(shards, tmp_path):
     """In float32, since the interpreter's bfloat16 is wrong."""
-    assert cli.main(["pack", str(SCRIPT), "--out", str(tmp_path / "packed.py")]) == 0
+    script = tmp_path / "train_gpt.py"
+    script.write_text(edited_source([('"BT": 16,', '"BT": 256,')]))  # The interpreter takes as long for any tile.
+    assert cli.main(["pack", str(script), "--out", str(tmp_path / "packed.py")]) == 0
     env = tiny_env(DATA_PATH=shards, OUT_DIR=tmp_path, COMPILE=1, KERNELS="all", TRITON_INTERPRET=1, **SMALL)
     done = run_script(env, script=tmp_path / "packed.py")
     assert done.returncode == 0, done.stderr

@@ -182,6 +182,21 @@ def test_a_stall_while_the_first_batches_are_timed_leaves_nothing_frozen(mode, s
     assert frozen == 0 and seconds < 300
 
 
+@pytest.mark.parametrize("share", [0.4, 0.6, 0.8])
+def test_lora_that_is_short_of_time_adapts_on_the_start_of_the_stream_whatever_the_lengths(share, monkeypatch):
+    lengths = np.random.default_rng(0).integers(7, 30, 40)
+    tokens = np.concatenate([[1, *np.random.default_rng(n).integers(2, VOCAB, n - 1)] for n in [*lengths, 1]])
+    clock = PassClock(monkeypatch, lambda passes: 1)
+    settings = {"MICRO_BATCH_TOKENS": 256, "TTT_BATCH_SIZE": 2}
+    losses("lora", tokens, MAX_EVAL_SECONDS=0, **settings)
+    whole = clock.now
+    cut = losses("lora", tokens, MAX_EVAL_SECONDS=share * whole, **settings)
+    assert clock.now - whole < share * whole
+    frozen = losses("lora", tokens, MAX_EVAL_SECONDS=1e-9, **settings)
+    adapted = [bool(part.max() > 1e-3) for part in (cut - frozen).abs().split(lengths.tolist())]
+    assert adapted == sorted(adapted, reverse=True) and share - 0.35 < np.mean(adapted) < share
+
+
 def test_the_budget_notices_a_machine_that_has_slowed(monkeypatch):
     cfg = tiny_config(**SETTINGS, MAX_EVAL_SECONDS=1000, MICRO_BATCH_TOKENS=8)
     clock = PassClock(monkeypatch, lambda passes: 4 if passes else 1)

@@ -169,6 +169,14 @@ def test_a_hang_up_of_torchrun_saves_or_under_nohup_changes_nothing(dataset, tmp
         assert "--nproc_per_node=2" in printed_command(output)[1] and list(tmp_path.glob("run/checkpoint_*.pt"))
 
 
+@pytest.mark.parametrize(("flags", "warns"), [(os.O_WRONLY, True), (os.O_RDONLY, False)], ids=["nohup", "plain"])
+def test_a_bare_torchrun_under_nohup_is_warned_of(monkeypatch, capsys, flags, warns):
+    monkeypatch.setattr(gpt.fcntl, "fcntl", lambda *_: flags)
+    monkeypatch.setattr(os, "getsid", lambda _: 0)
+    gpt.warn_of_nohup({"TORCHELASTIC_RUN_ID": "none"}, gpt.Log())
+    assert ("torchrun undoes nohup" in capsys.readouterr().out) == warns
+
+
 def test_an_interrupt_names_the_run_that_it_stopped(dataset, undisturbed, tmp_path):
     shutil.copytree(undisturbed, tmp_path / "run")
     done = start(dataset, tmp_path, "calibrate", 1, "SIGINT")

@@ -78,6 +78,46 @@ def test_a_failed_evaluation_is_mended_without_training_and_stays_on_record(data
     assert kept["val_bpb"] == mended["val_bpb"] and (tmp_path / "run.txt").read_text().count("\ntrained: ") == 1
 
 
+@pytest.mark.parametrize("adapts", [0, 1])
+def test_a_harmful_mixer_is_named_and_lora_is_not(dataset, tmp_path, monkeypatch, adapts):
+    monkeypatch.setattr(gpt.Mixer, "correct", lambda mixer, log_p, positions: 0.1 * log_p)
+    settings = LOOPS | {"TTT_ENABLED": adapts, "TTT_CHUNK_SIZE": 64, "MIXER_ENABLED": 1, "MIXER_LEARN_AT": 1000}
+    (warning,) = train(dataset, tmp_path, **settings)["warnings"]
+    assert warning.startswith("mixing scored") and "MIXER_LR" in warning
+
+
+def test_a_mixer_that_would_not_fit_is_found_before_the_clock(dataset, tmp_path, monkeypatch, capsys):
+    zeros = torch.zeros
+
+    def scarce(*shape, **options):
+        """The rehearsal's own mixer keeps 1,024 lessons, and the real one 3,000 or more."""
+        if options.get("dtype") == torch.half and shape[0] > 2000:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return zeros(*shape, **options)
+
+    monkeypatch.setattr(torch, "zeros", scarce)
+    assert status(dataset, tmp_path, MIXER_ENABLED=1, MIXER_LEARN_AT=2500) == 2
+    output = capsys.readouterr()
+    assert "Lower MIXER_CANDIDATES" in output.err and "train_loss" not in output.out
+
+
+def test_the_plain_pass_counts_against_the_evaluations_limit(dataset, out, monkeypatch):
+    evaluate, limits = gpt.evaluate, []
+
+    def slow(job, *rest):
+        limits.append(job.cfg.max_eval_seconds)
+        return evaluate(job, *rest)._replace(seconds=200.0)
+
+    monkeypatch.setattr(gpt, "evaluate", slow)
+    result = train(dataset, out, RESUME=1, MAX_EVAL_SECONDS=300)
+    assert limits == [300, 100] and result["all_eval_seconds"] == 400 and not result["verdict"]["eval_time"]
+
+
+def test_calibration_that_ran_out_of_time_stays_in_the_result(dataset, tmp_path):
+    result = train(dataset, tmp_path, MAX_WALLCLOCK_SECONDS=100, GPTQ_RESERVE_MS=1, GPTQ_CALIBRATION_BATCHES=999)
+    assert any(warning.startswith("calibration ran out of time") for warning in result["warnings"])
+
+
 def test_a_result_with_no_list_of_attempts_counts_as_the_first(dataset, out):
     for path in (out / "run/run.json", out / "run/result.json"):
         content = json.loads(path.read_text())

@@ -61,6 +61,20 @@ def test_a_stall_leaves_no_time_unused_and_the_run_ends_at_its_planned_rate(seed
     assert last.lr_scale == pytest.approx(cfg.min_lr, abs=0.003) and not simulation.job.log.cautions
 
 
+@pytest.mark.parametrize("period", [7, 40])
+@pytest.mark.parametrize("seed", range(10))
+def test_stalls_that_keep_coming_are_left_room_for(period, seed, monkeypatch, tmp_path):
+    class Stalling(Simulation):
+        def backward(self, batches, plan):
+            self.now += 0.8 * (self.step % period == seed % period)
+            return super().backward(batches, plan)
+
+    cfg = gpt.Config(max_wallclock_seconds=30, gptq_reserve_ms=300)
+    simulation = Stalling(cfg, (0.1, 0.1), [], np.random.default_rng(seed))
+    simulation.run(monkeypatch, tmp_path)
+    assert 0 <= cfg._loop_seconds - simulation.now < 2
+
+
 def test_a_stall_after_the_first_step_of_a_short_run_does_not_end_it(monkeypatch, tmp_path):
     cfg = gpt.Config(iterations=99999, max_wallclock_seconds=13, gptq_reserve_ms=1000, warmdown_frac=0.5)
     for guess in (0.0, 0.05):

@@ -3,17 +3,19 @@
 import importlib
 import itertools
 import math
+import sys
 import zlib
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sized
 from contextlib import contextmanager
 from dataclasses import replace
 
 from golf.errors import UserError
 from golf.sweep.budget import Budget
+from golf.sweep.grid import spread
 from golf.sweep.progress import say
 from golf.sweep.runners import Runner, try_lock
 from golf.sweep.runs import Run, assignments
-from golf.sweep.space import Point, corners
+from golf.sweep.space import MOST_CORNERS, Point, all_corners, count_corners, locate
 from golf.sweep.trials import Trial, Trials
 
 PARALLEL = 4  # Jobs at once. The more there are, the fewer results each draw can learn from.
@@ -25,7 +27,8 @@ class Search:
         self.spec = trials.spec
         self.retry_failed = retry_failed
         self.budget = Budget(trials)
-        self.grid = iter(()) if self.spec.drawn else corners(trials.space)
+        self.grid = all_corners(trials.space)
+        self.exhausted = False  # Whether it has looked for a new point in vain.
         self.random_trials = 2 * len(trials.space) + 1  # A model of the scores needs something to go on.
         if self.spec.drawn:
             importlib.import_module("optuna")  # If it is missing, that should show before the baseline has trained.
@@ -35,9 +38,15 @@ class Search:
         """All that the trials so far have had, or may have."""
         return [run for trial in self.trials for run in (self.trials.first_run(trial), *self.trials.later_runs(trial))]
 
-    def untried(self) -> list[Point]:
-        """Points of the grid that the script would take."""
-        return [] if self.spec.drawn else list(filter(self.trials.is_new, corners(self.trials.space)))
+    def untried(self) -> Sized:
+        """Points of the grid that the script would take. Those of a large grid are only counted, taken or not."""
+        space = self.trials.space
+        if count_corners(space) <= MOST_CORNERS:
+            return list(filter(self.trials.is_new, all_corners(space)))
+        if self.exhausted:
+            return []
+        tried = [trial for trial in self.trials if locate(space, self.trials.point(trial))]
+        return range(min(count_corners(space) - len(tried), sys.maxsize))
 
     def finalists(self) -> list[Trial]:
         scores = {trial.name: self.trials.first_run(trial).score() for trial in self.trials.chosen}
@@ -73,6 +82,7 @@ class Search:
         grid_size = None if self.spec.drawn else len(self.trials.chosen) + len(self.untried())
         limits = [limit for limit in (self.budget.most_trials(), grid_size) if limit is not None]
         self.planned = min(limits, default=None)  # Trials, unless GPU hours run out first.
+        self.whole_grid = not (self.spec.drawn or self.spec.search.gpu_hours) and self.planned == grid_size
 
     def _announce(self) -> None:
         hours = self.spec.search.gpu_hours
@@ -119,10 +129,18 @@ class Search:
 
     def _new_trials(self) -> Iterator[Trial]:
         while self.budget.allows(len(self.trials.chosen) + 1):
-            point = next(filter(self.trials.is_new, self._proposals() if self.spec.drawn else self.grid), None)
+            point = next(filter(self.trials.is_new, self._candidates()), None)
             if point is None:
+                self.exhausted = True
                 return
             yield self.trials.add(point)
+
+    def _candidates(self) -> Iterator[Point]:
+        if self.spec.drawn:
+            return self._proposals()
+        if self.whole_grid:
+            return self.grid
+        return spread(self.trials.space, [trial.knobs for trial in self.trials.chosen])
 
     def _proposals(self) -> Iterator[Point]:
         from golf.sweep import sampler  # It loads Optuna, which only ranges need.

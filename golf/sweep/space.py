@@ -2,11 +2,13 @@
 
 import itertools
 import math
+import random
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
 
 VARIANT = "variant"  # A spec's variants are searched as one more knob. Real knobs are upper case.
+MOST_CORNERS = 2000  # That are shown to the script, one by one, before anything runs.
 
 Point = dict[str, str]
 
@@ -71,10 +73,32 @@ Axis = Choices | Range
 Space = Mapping[str, Axis]
 
 
-def corners(space: Space) -> Iterator[Point]:
+def count_corners(space: Space) -> int:
+    return math.prod(len(axis.corners) for axis in space.values())
+
+
+def all_corners(space: Space) -> Iterator[Point]:
     """Every mix of the choices and the ranges' ends. For a grid, that is the grid."""
     for values in itertools.product(*(axis.corners for axis in space.values())):
         yield dict(zip(space, values))
+
+
+def random_corners(space: Space, chance: random.Random) -> Iterator[Point]:
+    """Without end, and with repeats."""
+    while True:
+        yield {name: chance.choice(axis.corners) for name, axis in space.items()}
+
+
+def corners(space: Space, seed: int = 0) -> Iterator[Point]:
+    """All of them, or a sample if they are too many to go through."""
+    if count_corners(space) <= MOST_CORNERS:
+        yield from all_corners(space)
+        return
+    seen = set()
+    for point in itertools.islice(random_corners(space, random.Random(seed)), MOST_CORNERS):
+        if (values := tuple(point.values())) not in seen:
+            seen.add(values)
+            yield point
 
 
 def locate(space: Space, point: Mapping[str, str]) -> Point | None:

@@ -14,7 +14,7 @@ from golf.files import read_text
 from golf.launch.slurm import Resources, with_home
 from golf.paths import user_path
 from golf.script.frozen import as_variable
-from golf.sweep.space import VARIANT, Axis, Choices, Range, canonical
+from golf.sweep.space import VARIANT, Axis, Choices, Range, canonical, count_corners
 from golf.sweep.tables import Figure, Gate, RangeTable, SearchTable, SpecFile, VariantTable, first_slip
 
 if sys.version_info >= (3, 11):
@@ -28,6 +28,7 @@ SET_BY_SWEEP = {
     "OUT_DIR": "out_dir",
     "RESUME": "nothing: it is always 1",
 }
+LARGEST_WHOLE_GRID = 10_000  # Points. A larger grid with no budget is a slip.
 
 Value = TypeVar("Value")
 
@@ -112,10 +113,18 @@ def _space(file: SpecFile) -> dict[str, Axis]:
     return space
 
 
+def _check_budget(file: SpecFile, space: dict[str, Axis]) -> None:
+    if file.search.trials or file.search.runs or file.search.gpu_hours:
+        return
+    fix = "Under [search], give runs, gpu_hours or trials, as in runs = 30."
+    if file.ranges:
+        raise UserError(f"[ranges] needs a budget. {fix}")
+    if count_corners(space) > LARGEST_WHOLE_GRID:
+        raise UserError(f"[grid] has {count_corners(space):,} points, so it needs a budget. {fix}")
+
+
 def _check_search(file: SpecFile) -> None:
     search = file.search
-    if file.ranges and not (search.trials or search.runs or search.gpu_hours):
-        raise UserError("[ranges] needs a budget. Under [search], give runs, gpu_hours or trials, as in runs = 30.")
     if search.also_scale and not search.screen:
         raise UserError("search.also_scale is for screening. Add screen = 0.25, or take it out.")
     if search.from_runs and search.screen:
@@ -137,6 +146,7 @@ def _spec(file: SpecFile, name: str) -> Spec:
     if file.processes < 0:
         raise UserError("processes must be 1 or more, or 0 for one on each GPU.")
     if space := _space(file):
+        _check_budget(file, space)
         _check_search(file)
     variants = file.variants or {"baseline" if space else re.sub(r"\W", "_", name): VariantTable()}
     return Spec(

@@ -1,9 +1,8 @@
 """The trials that a search has chosen, and the runs that each stands for."""
 
-import itertools
 import json
 import os
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, fields, replace
 from pathlib import Path
 
@@ -19,7 +18,6 @@ from golf.sweep.space import VARIANT, Axis, Choices, Point, corners
 from golf.sweep.spec import Spec, Variant
 
 LEDGER_VERSION = 1
-MOST_CORNERS = 500  # That are tried with one value, before the value itself is taken for the fault.
 
 
 @dataclass(frozen=True)
@@ -156,7 +154,7 @@ class Trials:
             for value in axis.corners:
                 self._need_one_of(corners({**self.space, name: Choices((value,))}))
 
-    def _need_one_of(self, points: Iterable[Point]) -> None:
-        some = list(itertools.islice(points, MOST_CORNERS))
-        if all(map(self.refusal, some)):
-            raise UserError(f"[{'ranges' if self.spec.drawn else 'grid'}]: {self.refusal(some[0])}")
+    def _need_one_of(self, points: Iterator[Point]) -> None:
+        refusal = self.refusal(next(points))
+        if refusal and all(map(self.refusal, points)):
+            raise UserError(f"[{'ranges' if self.spec.drawn else 'grid'}]: {refusal}")

@@ -79,6 +79,8 @@ def _sweep(spec: Spec, runner: Runner, args: argparse.Namespace) -> bool:
         _print_plan(runs, runner, args.json)
         return True
     pending = [run for run in runs if run.result() is None]
+    if finished := len(runs) - len(pending):
+        say(f"resuming the sweep in {spec.out_dir} (runs finished: {finished} of {len(runs)})")
     runner.complete(replace(run, note=f"{number} of {len(pending)}") for number, run in enumerate(pending, 1))
     return report_runs(runs, args.json)
 

@@ -90,6 +90,10 @@ class Search:
         if self.planned is not None:
             limits.insert(0, f"{self.budget.runs(self.planned)} runs")
         say(f"searching {', '.join(self.trials.space)} in at most {' and '.join(limits)}")
+        finished = sum(run.result() is not None for run in self.runs())
+        if finished or self.trials.chosen:
+            progress = f"trials chosen: {len(self.trials.chosen)}, runs finished: {finished}"
+            say(f"resuming the search in {self.spec.out_dir} ({progress})")
 
     def _run_baseline(self, runner: Runner) -> bool:
         """First and alone: if it cannot run, as without data, the budget should not go on trials that fail alike."""

@@ -58,6 +58,18 @@ def test_a_grid_runs_each_point_on_each_seed_and_ends_with_a_ranking_and_effects
     assert list(starts("my runs").values()) == [1] * 8
 
 
+@pytest.mark.parametrize(
+    ("text", "words"),
+    [
+        ("[grid]\nWIDTH = [5]", "search in logs/s (trials chosen: 1, runs finished: 2)"),
+        ("", "sweep in logs/s (runs finished: 1 of 2)"),
+    ],
+)
+def test_a_command_that_finds_earlier_runs_says_so(capfd, text, words):
+    assert "resuming" not in golf(capfd, "sweep", write(text), "--seeds", 1)[2]
+    assert f"sweep: resuming the {words}\n" in golf(capfd, "sweep", "s.toml")[2]
+
+
 def test_a_wider_grid_keeps_its_runs_and_one_over_other_knobs_is_refused(capfd):
     search(capfd, "[grid]\nWIDTH = [3, 5]", "--seeds", 1)
     assert column(search(capfd, "[grid]\nWIDTH = [6, 3, 5]", "--seeds", 1), "WIDTH") == ["6", "5", "4", "3"]

@@ -24,16 +24,32 @@ from golf.data.tokenizers.encode import Job
 from golf.errors import UserError, user_errors
 from golf.places import golf_command
 from golf.script.frozen import load_script
+from golf.script.source import is_packed, readable_form
 
 CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")  # A young model emits them, and a terminal would obey.
 Softcap = Callable[[torch.Tensor, float], torch.Tensor]
 
 
+def _is_golfs_own(script: Path) -> bool:
+    """Readable or packed."""
+    own, code = Path(gpt.__file__), script.read_bytes()
+    readable = readable_form(script, code) or b""
+    if readable.splitlines() == own.read_bytes().splitlines():
+        return True
+    if not is_packed(code):
+        return False
+    try:
+        from golf.script.match import packs_to  # It takes seconds, and needs python-minifier.
+
+        return bool(packs_to(own, script))
+    except (ImportError, UserError):
+        return False
+
+
 def _other_script_beside(model_path: Path) -> Path | None:
     """A run keeps a copy of its script. It is only compared, never run: a model may come from anyone."""
     beside = model_path.with_name("train_gpt.py")
-    differs = beside.is_file() and beside.read_bytes() != Path(gpt.__file__).read_bytes()
-    return beside if differs else None
+    return beside if beside.is_file() and not _is_golfs_own(beside) else None
 
 
 def _command_with(script: Path, args: argparse.Namespace) -> str:

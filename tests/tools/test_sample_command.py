@@ -122,6 +122,19 @@ def test_a_script_that_was_not_named_is_warned_of_and_never_run(run, capfd):
     assert warning.startswith("warning: ") and warning.endswith(f"--script {run / 'train_gpt.py'}\n")
 
 
+@pytest.mark.parametrize("keeps_its_source", [True, False])
+def test_a_packed_script_differs_only_if_its_program_does(run, capfd, monkeypatch, keeps_its_source):
+    own = Path("own.py")  # A small one, which is quick to pack.
+    own.write_text(SMALL_FORK)
+    monkeypatch.setattr(gpt, "__file__", str(own))
+    assert golf(capfd, "pack", own, "--out", run / "train_gpt.py")[0] == 0
+    if not keeps_its_source:
+        (run / "train_gpt.source.py").unlink()
+    assert golf(capfd, "sample", run, "--tokens", 1)[::2] == (0, "")
+    edit(own, "-logits", "logits")
+    assert "differs from golf's train_gpt.py" in golf(capfd, "sample", run, "--tokens", 1)[2]
+
+
 def test_the_named_scripts_softcap_is_used_whether_readable_or_packed(run, capfd):
     Path("fork.py").write_text(SMALL_FORK)
     assert golf(capfd, "pack", "fork.py", "--out", "packed.py")[0] == 0

@@ -65,7 +65,7 @@ class Handler(BaseHTTPRequestHandler):
         start = int(self.headers.get("Range", "bytes=0-").removeprefix("bytes=").partition("-")[0])
         start = 0 if fault == "whole" else start
         body = content[start:]
-        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{etag(name, content)}"', "Content-Length": len(body)}
+        headers = {"X-Repo-Commit": COMMIT, "ETag": f'"{self.server.etag(name, content)}"', "Content-Length": len(body)}
         if start:
             headers["Content-Range"] = f"bytes {start}-{len(content) - 1}/{len(content)}"
         self.reply(206 if start else 200, headers)
@@ -94,6 +94,7 @@ class Hub(ThreadingHTTPServer):
         self.files = {}  # (repository, path) -> content
         # (method, file name) -> for each request a status, a function, "cut", "garbled", "whole" or "redirected"
         self.faults = defaultdict(list)
+        self.etag = etag  # A mirror may tag its files otherwise.
         self.requests = []
         self.starts = []  # The first byte of each body that was sent.
 

@@ -7,7 +7,6 @@ import shutil
 import threading
 from types import SimpleNamespace
 
-import huggingface_hub.constants
 import pytest
 from data_support import golf, manifest_of, visible_files
 from filelock import FileLock
@@ -90,9 +89,8 @@ def test_raw_text(hub, fetch, tmp_path):
 
 
 @pytest.fixture
-def cut_text(hub, fetch, tmp_path, monkeypatch):
+def cut_text(hub, fetch, tmp_path):
     """A fetch of the raw text that got half of it before the hub refused the rest. Returns the text."""
-    monkeypatch.setattr(huggingface_hub.constants, "DOWNLOAD_CHUNK_SIZE", 100)
     text = hub.files[MAIN, f"datasets/{RAW}"] = random.Random(0).randbytes(2000)
     hub.faults["GET", RAW] = ["cut", 403]
     assert fetch(variant="raw") == 2
@@ -140,6 +138,14 @@ def test_a_server_that_ignores_ranges_still_gives_the_text(hub, fetch, cut_text,
     assert_only_the_text(tmp_path / "data/raw", cut_text)
 
 
+def test_a_text_outlasts_more_cuts_than_there_are_retries_while_each_try_brings_something(hub, fetch, tmp_path):
+    text = hub.files[MAIN, f"datasets/{RAW}"] = random.Random(0).randbytes(2048)
+    hub.faults["GET", RAW] = ["cut"] * 5
+    assert fetch(variant="raw") == 0
+    assert hub.starts == [0, 1024, 1536, 1792, 1920, 1984]
+    assert_only_the_text(tmp_path / "data/raw", text)
+
+
 def test_when_all_is_there_nothing_is_asked_or_read_unless_told_to_rehash(hub, fetch, monkeypatch):
     assert fetch() == 0
     hashed, original = [], mirror.hash_file
@@ -168,6 +174,65 @@ def test_only_what_is_damaged_is_fetched_again(hub, fetch, folder, own_records):
     assert fetch() == 0
     assert [name for name in hub.downloads() if name != "manifest.json"] == [*TRAIN[:2], VAL]
     assert_mirrors(hub, folder, [VAL, *TRAIN])
+
+
+MIRRORS_TAGS = {
+    "time and size": lambda name, content: f"65f1c2a0-{len(content):x}",
+    "MD5": lambda name, content: hashlib.md5(content).hexdigest(),
+    "SHA-1": lambda name, content: hashlib.sha1(content).hexdigest(),
+}
+
+
+@pytest.mark.parametrize("own_records", [True, False], ids=["fetched here", "from another downloader"])
+@pytest.mark.parametrize("tags", MIRRORS_TAGS)
+def test_damage_is_found_whatever_a_mirror_tags_its_files_with(hub, fetch, folder, tags, own_records):
+    hub.etag = MIRRORS_TAGS[tags]
+    hub.faults["GET", TRAIN[0]] = ["garbled"]
+    assert fetch() == 0
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+    sound = (folder / VAL).stat().st_ino
+    (folder / TRAIN[1]).write_bytes((folder / TRAIN[1]).read_bytes()[:-2] + b"\x07\x01")
+    for name in () if own_records else (".fetch.json", "manifest.json"):
+        (folder / name).unlink()
+    assert fetch() == 0
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+    assert (folder / VAL).stat().st_ino == sound
+    assert (fetch("--rehash"), hub.requests) == (0, [])
+
+
+def test_a_damaged_part_is_found_on_a_mirror_that_gives_no_hashes(hub, fetch, tmp_path, capsys):
+    hub.etag = MIRRORS_TAGS["time and size"]
+    text = hub.files[MAIN, f"datasets/{RAW}"] = random.Random(0).randbytes(2000)
+    hub.faults["GET", RAW] = ["cut", 403]
+    assert fetch(variant="raw") == 2
+    [part] = (tmp_path / "data/raw").glob(f".{RAW}*")
+    part.write_bytes(bytes(1000))
+    assert fetch(variant="raw") == 0
+    assert_only_the_text(tmp_path / "data/raw", text)
+    assert "gives no hashes" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("own_records", [True, False], ids=["fetched here", "from another downloader"])
+@pytest.mark.parametrize("lost", [1, 2])
+def test_a_failed_fetch_of_more_shards_leaves_the_set_usable(hub, fetch, folder, lost, own_records):
+    assert fetch("--train-shards", 1) == 0
+    for name in () if own_records else (".fetch.json", "manifest.json"):
+        (folder / name).unlink()
+    hub.faults["GET", TRAIN[lost]] = [404]
+    assert fetch() == 2
+    config = train_gpt.Config(data_path=str(folder), tokenizer_path=str(folder / "../../tokenizers/hosted.model"))
+    opened = train_gpt.Dataset(config, train_gpt.Log(silent=True))
+    assert [path.name for path in opened.train] == TRAIN[:lost]
+    assert fetch() == 0
+    assert_mirrors(hub, folder, [VAL, *TRAIN])
+
+
+def test_a_failed_repair_leaves_the_set_marked_as_unfinished(hub, fetch, folder):
+    assert fetch() == 0
+    (folder / TRAIN[1]).unlink()
+    hub.faults["GET", TRAIN[1]] = [404]
+    assert fetch() == 2
+    assert "INCOMPLETE" in visible_files(folder)
 
 
 def test_passing_faults_are_outlasted(hub, fetch, folder):

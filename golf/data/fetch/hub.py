@@ -11,11 +11,11 @@ from typing import NamedTuple, TypeVar
 
 import huggingface_hub
 from huggingface_hub.errors import OfflineModeIsEnabled
-from huggingface_hub.file_download import http_get
-from huggingface_hub.utils import build_hf_headers, get_session
+from huggingface_hub.utils import build_hf_headers
 
+from golf.data.fetch.stream import stream
 from golf.data.layout import hash_file
-from golf.data.progress import note
+from golf.data.progress import note, progress
 from golf.errors import UserError
 
 WAITS = (1, 2, 4, 8, 15, 30)  # Seconds before each new try.
@@ -30,13 +30,13 @@ class Remote(NamedTuple):
     size: int
     etag: str
 
-    def matches(self, file: Path, sha256: str) -> bool:
-        """The hub tags a large file with its SHA-256, and a small one with its git hash."""
-        if file.stat().st_size != self.size:
-            return False
-        if self.etag == sha256 or not re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", self.etag):
-            return True
-        return self.etag == hash_file(file, "sha1" if len(self.etag) == 40 else "sha256", b"blob %d\0" % self.size)
+    @property
+    def has_hash(self) -> bool:
+        """The hub tags a large file with its SHA-256, and a small one with its git hash. A mirror may not."""
+        return bool(re.fullmatch("[0-9a-f]{40}|[0-9a-f]{64}", self.etag))
+
+    def read(self, start: int = 0) -> Iterator[bytes]:
+        return stream(_url(self.repo, self.path, self.commit), start, self.size)
 
 
 def _causes(error: BaseException | None) -> Iterator[BaseException]:
@@ -80,7 +80,8 @@ def check_reachable(repo: str, path: str) -> None:
 
     def ask() -> None:
         # Not get_hf_file_metadata, which in some releases retries by itself for 23 seconds.
-        response = get_session().head(_url(repo, path), headers=build_hf_headers(), timeout=QUICK_SECONDS)
+        session = huggingface_hub.get_session()
+        response = session.head(_url(repo, path), headers=build_hf_headers(), timeout=QUICK_SECONDS)
         if response.status_code >= 400:
             response.raise_for_status()
 
@@ -95,9 +96,33 @@ def look_up(repo: str, path: str, revision: str = "main") -> Remote:
     return Remote(repo, path, found.commit_hash, found.size, found.etag)
 
 
+def _hash_by_reading(remote: Remote) -> str:
+    digest = hashlib.sha256()
+    for chunk in remote.read():
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def _matches(remote: Remote, file: Path, sha256: str) -> bool:
+    if file.stat().st_size != remote.size:
+        return False
+    if not remote.has_hash:  # Damage seldom changes a size, so only the bytes can tell.
+        return sha256 == _hash_by_reading(remote)
+    if remote.etag == sha256:
+        return True
+    algorithm = "sha1" if len(remote.etag) == 40 else "sha256"
+    prefixes = (b"blob %d\0" % remote.size, b"")  # Git's, and none.
+    return any(remote.etag == hash_file(file, algorithm, prefix) for prefix in prefixes)
+
+
+def is_copy(remote: Remote, file: Path, sha256: str) -> bool:
+    """Whether a file that was already here is the hosted one."""
+    return _retry(file.name, lambda: _matches(remote, file, sha256))
+
+
 def _accept(remote: Remote, file: Path, destination: Path) -> str:
     sha256 = hash_file(file)
-    if not remote.matches(file, sha256):
+    if not _matches(remote, file, sha256):
         file.unlink()
         raise OSError("what arrived does not have the hub's hash")
     file.replace(destination)
@@ -137,16 +162,15 @@ def part_of(remote: Remote, destination: Path) -> Path:
 def download_resumably(remote: Remote, destination: Path) -> str:
     """Like `download`, but what has arrived outlives the process. hf_hub_download would throw it away."""
     part = part_of(remote, destination)
-    url = _url(remote.repo, remote.path, remote.commit)
-    headers = build_hf_headers() | {"Accept-Encoding": "identity"}  # A range must count the file's own bytes.
 
     def attempt() -> str:
         with part.open("ab") as file:
             arrived = file.tell()
             if arrived:
                 note(f"{destination.name}: going on after {arrived / 1e9:.2f} GB")
-            if arrived < remote.size:
-                http_get(url, file, resume_size=arrived, headers=headers, expected_size=remote.size)
+            with progress(destination.name, "B", remote.size, arrived) as bar:
+                for chunk in remote.read(arrived):
+                    bar.update(file.write(chunk))
         return _accept(remote, part, destination)
 
     return _retry(destination.name, attempt)

@@ -134,7 +134,7 @@ class Mirror:
         if sha256 and sha256 == self.checked.get(path.name, {}).get("sha256"):
             return path, sha256, None
         remote = hub.look_up(self.variant.repo, remote_path, self.listing.get("commit", "main"))
-        return path, sha256, None if sha256 and remote.matches(path, sha256) else remote
+        return path, sha256, None if sha256 and hub.is_copy(remote, path, sha256) else remote
 
     def _find_missing(self) -> dict[Path, hub.Remote]:
         doubtful = [file for file in self.files().items() if not self._untouched(file[0])]
@@ -185,10 +185,12 @@ class Mirror:
             transfer = hub.download if self.variant.dataset else hub.download_resumably
             return path, transfer(missing[path], path)
 
-        if self.variant.dataset:  # One bar for many files. The raw text is one file, and keeps the library's bar.
+        if self.variant.dataset:  # One bar for many files. The raw text is one file, with a bar of its own.
             huggingface_hub.utils.disable_progress_bars()
         total = sum(remote.size for remote in missing.values())
         note(f"Fetching {len(missing)} files, {total / 1e9:.2f} GB, from {self.variant.repo}")
+        if not all(remote.has_hash for remote in missing.values()):
+            note("This server gives no hashes, so each file is read twice. Damage to its own copy cannot be seen.")
         with progress("fetching", "B", total) as bar:
             for path, sha256 in _in_parallel(download, list(missing), self.options.workers, ordered):
                 yield path, sha256
@@ -210,17 +212,29 @@ class Mirror:
             "source": {"repo": self.variant.repo, "commit": self.listing["commit"]},
         }
 
+    def _only_adds(self, missing: dict[Path, hub.Remote]) -> bool:
+        """Whether the set is usable as it is, and these are further training shards."""
+        if not self.variant.dataset or (self.folder / INCOMPLETE).exists():
+            return False
+        listed = read_state(self.folder / MANIFEST, DATASET_FORMAT).get("shards", {})
+        further = {layout.shard_name("train", index) for index in range(self.listing["files_train"])} - set(listed)
+        return all(path.name in further and not path.exists() for path in missing)
+
+    def _fill(self, missing: dict[Path, hub.Remote]) -> None:
+        """Until all are there, the trainer refuses the folder."""
+        (self.folder / INCOMPLETE).write_text("`golf data fetch` has not finished here. Run it again to go on.\n")
+        for path, sha256 in self._download(missing):
+            self._record(path, sha256)
+
     def complete(self) -> None:
-        """Fetch all that is missing or damaged. Until that is done, the trainer refuses the folder."""
+        """Fetch all that is missing or damaged. A set that was usable stays so, wherever this stops."""
         if self.is_ready():
             return
         with self._alone():
             if missing := self._find_what_to_fetch():
                 check_space({self.folder: self._growth(missing)})
-                unfinished = "`golf data fetch` has not finished here. Run it again to go on.\n"
-                (self.folder / INCOMPLETE).write_text(unfinished)
-                for path, sha256 in self._download(missing):
-                    self._record(path, sha256)
+                fetch = self._add if self._only_adds(missing) else self._fill
+                fetch(missing)
             if self.variant.dataset:
                 write_json(self.folder / MANIFEST, DATASET_FORMAT, self._manifest())
             (self.folder / INCOMPLETE).unlink(missing_ok=True)

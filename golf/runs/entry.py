@@ -13,9 +13,10 @@ from golf.runs import claims as claimed
 from golf.runs import rules
 from golf.runs.reader import read_runs
 from golf.runs.run import RunLog, conflicting_settings, differing_settings, repeated_seeds
-from golf.runs.scores import Score
+from golf.runs.scores import Score, is_repeat
 
 LOG_SUFFIXES = (".log", ".txt", ".out")
+NAME_OF_A_LOG = re.compile(r"log|train|eval|run|seed|out", re.IGNORECASE)
 MOST_RUNS_TO_COMBINE = 10
 SEED_SPREAD = 0.005  # Bits per byte. Seeds of one setting lie closer than this.
 Runs = list[RunLog]
@@ -69,7 +70,35 @@ def _without_copies(runs: Runs) -> Runs:
     return [run for run in runs if any(run is first for first in kept.values())]
 
 
+def _only_repeats(page: RunLog, run: RunLog) -> bool:
+    """Whether it gives the run's scores again, with no time, size or seed of its own."""
+    known = all(any(is_repeat(score, old) for old in run.scores) for score in page.scores)
+    timed = any(score.seconds for score in page.scores)
+    other_seed = len({page.seed, run.seed} - {None}) > 1
+    return known and not (timed or other_seed) and page.bytes_total in (None, run.bytes_total)
+
+
+def _has_header(run: RunLog) -> bool:
+    return run.seed is not None or run.val_tokens is not None
+
+
+def _looks_like_a_log(run: RunLog) -> bool:
+    return run.path.suffix != ".txt" or bool(NAME_OF_A_LOG.search(run.path.stem))
+
+
+def _without_notes(runs: Runs) -> Runs:
+    """Where no file shows any training, only its name and its header tell a log from a page that quotes one."""
+    logs = [run for run in runs if _has_header(run) or run.bytes_total or _looks_like_a_log(run)] or runs
+    kept: Runs = []
+    for run in sorted(logs, key=lambda run: not _looks_like_a_log(run)):
+        if not any(_only_repeats(run, earlier) for earlier in kept):
+            kept.append(run)
+    return kept
+
+
 def _evaluated_by(run: RunLog, evaluation: RunLog) -> RunLog:
+    if _only_repeats(evaluation, run):
+        return replace(run, val_tokens=evaluation.val_tokens or run.val_tokens)
     size, tokens = run.bytes_total or evaluation.bytes_total, evaluation.val_tokens or run.val_tokens
     run = replace(run, scores=run.scores + evaluation.scores, bytes_total=size, val_tokens=tokens)
     return run.at(evaluation.score) if evaluation.score else run
@@ -79,17 +108,17 @@ def _with_evaluations(runs: Runs) -> Runs:
     """A log that only evaluates belongs to the run that trained its seed. A page of notes is no run at all."""
     trained = [run for run in runs if run.curve or run.launches]
     if not trained:
-        return runs
+        return _without_notes(runs)
     alone = []
     for run in (run for run in runs if not (run.curve or run.launches)):
-        has_header = run.seed is not None or run.val_tokens is not None
+        has_header = _has_header(run)
         owners = [at for at, owner in enumerate(trained) if run.seed is None or owner.seed in (run.seed, None)]
         unscored = [at for at in owners if not trained[at].finished and trained[at].bytes_total]
         if len(owners := unscored or owners) == 1 and (has_header or run.path.suffix != ".txt"):
             trained[owners[0]] = _evaluated_by(trained[owners[0]], run)
         elif has_header:
             alone.append(run)
-    return trained + alone
+    return trained + _without_notes(alone)
 
 
 def _valid(run: RunLog) -> list[Score]:

@@ -6,17 +6,20 @@ from collections.abc import Iterator, Sequence
 from itertools import takewhile
 from typing import Any
 
-from golf.runs.lines import NUMBER, Figure, Line
+from golf.runs.lines import NUMBER, Figure, Line, words_of
 
 OPENING = re.compile(r"[-= ]*Hyperparameters|logs/\S+\.txt$|Running Python|val_bpb:enabled|train_loader:|train_shards:")
 WARMUP = re.compile(r" *\w*warmup(_step)?: *\d+/")
 BLOCK = re.compile(r"^ *Hyperparameters:\n((?: +\w+:.*\n)+)", re.MULTILINE)
 CALIBRATION = re.compile(r"(?:hessians|calibrated|calibration).* in (\d+\.?\d*) ?s\b", re.IGNORECASE)
+SEED = re.compile(r"(?<![\w/-])seed[\"']?(?: ?[:=] *| )(-?\d{1,20})\b", re.IGNORECASE)
+STARTS_WITH_SEED = re.compile(r"[\W_]*seed", re.IGNORECASE)
+HEADING_WORDS = words_of("seed run trial result results final log output training of for with from")
 
 
 def seed_in(line: Line) -> int | None:
     """A line that also gives a score is a summary, which may be of other runs."""
-    found = re.search(r"(?<![\w/-])seed[\"']?(?: ?[:=] *| )(-?\d{1,20})\b", line.text, re.IGNORECASE)
+    found = SEED.search(line.text)
     return int(found[1]) if found and not re.search(r"bpb[:= ]+\d", line.text, re.IGNORECASE) else None
 
 
@@ -52,9 +55,20 @@ def first_seed(lines: Sequence[Line]) -> int | None:
     return next((seed for line in lines if line.step is None and (seed := seed_in(line)) is not None), None)
 
 
+def _names_the_runs_seed(line: Line) -> bool:
+    """A setting or a heading, as `--- Seed 22 ---` is. `gptq seed=9` is the seed of something else."""
+    return bool(STARTS_WITH_SEED.match(line.text)) or words_of(line.text) <= HEADING_WORDS
+
+
+def is_of_another_seed(line: Line, seed: int | None) -> bool:
+    """A log may end with a summary of all the seeds."""
+    found = SEED.search(line.text) if STARTS_WITH_SEED.match(line.text) else None
+    return bool(found and seed is not None and int(found[1]) != seed)
+
+
 def _goes_on(run: Sequence[Line], launch: Sequence[Line]) -> bool:
     """A launch that only evaluates, or that resumes, is part of the run before it. One that starts again is not."""
-    own_seed = first_seed([line for line in launch if line.text.lstrip().lower().startswith("seed")])
+    own_seed = first_seed([line for line in launch if seed_in(line) is not None and _names_the_runs_seed(line)])
     if len({first_seed(run), own_seed} - {None}) > 1:
         return False
     if first_seed(launch) is None and not any(OPENING.match(line.text) for line in launch):

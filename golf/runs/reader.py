@@ -23,13 +23,15 @@ OWN_OUTCOME = re.compile(r" *(final_\w+ val_loss:|Code size:|Total submission si
 def _printed_run(lines: Sequence[Line], outcome: Sequence[Line], path: Path) -> RunLog:
     """What anyone's lines tell. Scores and sizes are taken from `outcome`."""
     others = [line for line in lines if line.step is None]
+    config = printed.settings(lines)
     outcome = [line for line in outcome if line.step is None]
+    outcome = [line for line in outcome if not printed.is_of_another_seed(line, config.get("seed"))]
     export = read_export(outcome)
     scores = read_scores(outcome, export.totals)
     curve = printed.curve(printed.training(lines))
     log = RunLog(
         path=path,
-        config=printed.settings(lines),
+        config=config,
         launches=[],
         data={},
         result={},

@@ -14,6 +14,9 @@ NOT_A_SCORE = words_of("delta diff gap gain cost penalty improvement mean std ta
 UNQUANTISED = re.compile(r"(?<![a-z])(pre|before|un|no).?(quant|export)", re.IGNORECASE)
 FLOAT_MODEL = words_of("ema swa float fp32 bf16")  # Unless the label also says that it is quantised.
 QUANTISED = re.compile(r"int\d|quant|roundtrip", re.IGNORECASE)
+SCORED_TOKENS = re.compile(
+    r"(n_|num_|total_|val_|scored_)*(tokens|targets)(_processed|_scored|_evaluated)?|token_count"
+)
 NOT_A_SIZE = words_of("limit cap target headroom remaining margin estimate estimated memory params val validation")
 FLOAT_BYTES = 2 * rules.ARTIFACT_BYTES  # A model that takes more has probably not been exported yet.
 MODEL, ARTIFACT, TOTAL, SUBMISSION = range(4)  # How sure it is that a size counts all that is submitted.
@@ -30,6 +33,7 @@ class Score:
     seconds: float | None
     exported: bool  # False for the float model, which is not what was submitted.
     bytes_total: int | None = None  # Of the export that came before it.
+    tokens: int | None = None  # How many it covers, where its own line says.
 
     @property
     def valid(self) -> bool:
@@ -80,6 +84,17 @@ def _duration(line: Line) -> float | None:
     return max((figure.seconds for figure in timed if figure.seconds is not None), default=None)
 
 
+def _tokens_scored(line: Line) -> int | None:
+    """As in `tokens_processed=5000000`, `tokens scored: 5M` and `on 5,000,000 tokens`."""
+    for figure in line.figures:
+        name = "_".join(re.split(r"[,|(\[]", figure.lead.lower())[-1].strip(" :=\"'").split())
+        before = SCORED_TOKENS.fullmatch(name)
+        after = re.search(rf"\b(on|over|scored) {re.escape(figure.written)}M? tokens\b", line.text)
+        if (before or after) and figure.unit in ("", "million") and 0 < figure.value < 1e15:
+            return round(figure.value * 1e6) if figure.unit else figure.whole
+    return None
+
+
 def _is_float(label: str) -> bool:
     return bool(UNQUANTISED.search(label) or (FLOAT_MODEL & words_of(label) and not QUANTISED.search(label)))
 
@@ -90,10 +105,11 @@ def _scores_in(line: Line) -> Iterator[Score]:
         lead = line.figures[0].lead if len(figures) == 1 else figure.lead
         label = _label(re.sub(r"\b(val_)?(loss|bpb)\b", "", lead, flags=re.IGNORECASE))
         exported = not _is_float(f"{label} {figure.name}")
-        yield Score((label,), figure.value, figure.decimals, _loss_beside(line, figure), _duration(line), exported)
+        score = Score((label,), figure.value, figure.decimals, _loss_beside(line, figure), _duration(line), exported)
+        yield replace(score, tokens=_tokens_scored(line))
 
 
-def _is_repeat(first: Score, second: Score) -> bool:
+def is_repeat(first: Score, second: Score) -> bool:
     rounding = 0.51 * (10.0**-first.decimals + 10.0**-second.decimals)
     return first.exported == second.exported and abs(first.bpb - second.bpb) <= rounding
 
@@ -102,6 +118,7 @@ def _joined(first: Score, second: Score) -> Score:
     exact, rounded = (second, first) if second.decimals >= first.decimals else (first, second)
     seconds = max((score.seconds for score in (first, second) if score.seconds is not None), default=None)
     score = exact if exact.loss is not None or rounded.loss is None else replace(exact, loss=rounded.loss)
+    score = replace(score, tokens=first.tokens or second.tokens)
     return replace(score, labels=first.labels + second.labels, seconds=seconds, bytes_total=second.bytes_total)
 
 
@@ -127,7 +144,7 @@ def read_scores(lines: Sequence[Line], totals: Sequence[Size]) -> list[Score]:
         size = next((total.bytes for total in reversed(totals) if total.line <= number), None)
         found = [replace(score, bytes_total=size) for score in _scores_in(line)]
         for score in found:
-            if scores and _is_repeat(scores[-1], score):
+            if scores and is_repeat(scores[-1], score):
                 score = _joined(scores.pop(), score)
             scores.append(score)
         if scores and not found and (seconds := _evaluation_seconds(line)) is not None:

@@ -15,7 +15,7 @@ from golf.paths import user_path
 from golf.runs.claims import read_claims, submission_file
 from golf.runs.entry import Entry, read_entry
 from golf.runs.logs import logs_in
-from golf.submit.checks import figures, files, limits, runs
+from golf.submit.checks import figures, files, limits, method, runs
 from golf.submit.checks.outcomes import Outcomes
 
 Checks = dict[str, Callable[[Entry], Outcomes]]
@@ -31,9 +31,10 @@ CHECKS: Checks = {
     "submission": figures.check_submission,
     "readme": files.check_readme,
     "causality": runs.check_causality,
-    "method": runs.check_method,
+    "method": method.check_method,
 }
 NEED_A_SCORE = ("seeds", "bytes", "submission", "causality")
+NEED_NO_RUN = ("size", "script", "readme", "method")
 
 
 def _read_submission(folder: Path) -> tuple[dict[str, Any] | None, list[Finding]]:
@@ -54,8 +55,9 @@ def _findings(entry: Entry, checks: Checks) -> list[Finding]:
 def _without_a_score(entry: Entry) -> list[Finding]:
     """The limits still hold for runs whose score is missing or cannot be read."""
     findings = _findings(entry, {"logs": figures.check_any_score})
+    findings += _findings(entry, {"bytes": limits.check_text})
     if not entry.others:
-        return findings + _findings(entry, {name: CHECKS[name] for name in ("size", "script", "readme")})
+        return findings + _findings(entry, {name: CHECKS[name] for name in NEED_NO_RUN})
     unscored = Entry(entry.folder, entry.claims, entry.others, [], None)
     return findings + _findings(unscored, {name: check for name, check in CHECKS.items() if name not in NEED_A_SCORE})
 

@@ -13,6 +13,8 @@ from golf.submit.checks.outcomes import Outcomes, unstated
 
 # The stock loop tests the clock after a step, and reviewers let that step pass. They did not let 1.2 s pass.
 OVERRUN_SECONDS = 0.5
+WHOLE_SHARE = 0.97  # Of the validation tokens. Scripts drop a tail and document markers, and may round to millions.
+MOST_BYTES_A_TOKEN = 8  # Twice what the challenge's tokenizers reach.
 
 
 def _over(size: float) -> str:
@@ -90,13 +92,37 @@ def _completed(log: RunLog, stated: dict[str, Any]) -> RunLog:
     return replace(log, val_tokens=log.val_tokens or round(tokens or 0) or None)
 
 
-def check_bytes(entry: Entry) -> Outcomes:
-    """A non-record may declare another text. A record's score must imply the official one."""
+def declared_bytes(entry: Entry) -> float | None:
+    """The size of another text than the challenge's, which only a non-record may declare."""
     declared = claims.number(entry.claims.get("val_bytes")) if entry.non_record else None
-    true = declared if declared and not rules.same_text(declared) else rules.VAL_BYTES
-    if true != rules.VAL_BYTES:
-        yield WARNING, f"scored on {true:,.0f} bytes of other text, so not comparable with the leaderboard"
+    return declared if declared and not rules.same_text(declared) else None
+
+
+def check_text(entry: Entry) -> Outcomes:
+    if declared := declared_bytes(entry):
+        yield WARNING, f"scored on {declared:,.0f} bytes of other text, so not comparable with the leaderboard"
+
+
+def _coverage(log: RunLog, true_bytes: float) -> Outcomes:
+    """Loss and score keep their ratio on any part of the text, so the implied bytes do not show this."""
+    scored, whole = log.score.tokens if log.score else None, log.val_tokens
+    if scored and whole and scored < WHOLE_SHARE * whole:
+        text = f"the score of {log.label} covers {scored:,} of {whole:,} validation tokens"
+        if math.isclose(scored * (log.processes or rules.GPUS), whole, rel_tol=1 - WHOLE_SHARE):
+            yield WARNING, f"{text}, unless that count is one process's share"
+        else:
+            yield FAULT, text
+    elif (count := whole or scored) and not log.implied_bytes and count * MOST_BYTES_A_TOKEN < true_bytes:
+        yield WARNING, f"{log.label} counts {count:,} validation tokens, too few for {true_bytes:,.0f} bytes"
+
+
+def check_bytes(entry: Entry) -> Outcomes:
+    """A score must be of the whole text, and imply its size."""
+    yield from check_text(entry)
+    true = declared_bytes(entry) or rules.VAL_BYTES
     entry = replace(entry, logs=[_completed(log, entry.claims) for log in entry.logs])
+    for log in entry.logs:
+        yield from _coverage(log, true)
     if counted := [log for log in entry.logs if log.implied_bytes]:
         worst = max(counted, key=lambda log: _miscount(log, true))
         implied, bpb = worst.implied_bytes or 0, statistics.mean(entry.scores)

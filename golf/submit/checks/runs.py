@@ -9,9 +9,6 @@ from golf.runs.reader import read_runs
 from golf.runs.run import RunLog, conflicting_settings, differing_settings, repeated_seeds
 from golf.submit.checks.outcomes import Outcomes, names, unstated
 
-# The CaseOps entries' own preparation script holds out 10,000 documents, not 50,000, and writes this many shards.
-LEAKY_SHARDS = 1499
-
 
 def _left_out(log: RunLog) -> str:
     if not log.finished:
@@ -54,9 +51,12 @@ def check_seeds(entry: Entry) -> Outcomes:
         yield WARNING, f"only {len(scores)} of the {rules.SEEDS} seeds that a record needs, {summary}"
     else:
         yield OK, f"{len(scores)} seeds, {summary}"
+    described = [log for log in entry.logs if log.curve or log.launches or log.val_tokens] or entry.logs
+    if bare := [log.label for log in entry.logs if log not in described]:
+        yield WARNING, f"the logs give a score for {', '.join(bare)}, but nothing of the training"
     if mixed := conflicting_settings(entry.logs):
         yield FAULT, f"the seeds differ in {', '.join(mixed)}, so their mean is the score of no one setting"
-    elif mixed := differing_settings(entry.logs):
+    elif mixed := differing_settings(described):
         yield WARNING, f"the seeds' logs differ in {', '.join(mixed)}"
     yield from unstated(entry, "seed", "the seed")
 
@@ -68,10 +68,3 @@ def check_causality(entry: Entry) -> Outcomes:
         return
     outcomes = dict.fromkeys(f"{probe}:{outcome}" for log in entry.logs for probe, outcome in log.probes.items())
     yield OK, f"each run's probe found no logit that depends on a later token ({' '.join(outcomes)})"
-
-
-def check_method(entry: Entry) -> Outcomes:
-    if any(log.train_shards == LEAKY_SHARDS for log in entry.logs):
-        cause = "the mark of a local CaseOps build whose training text holds most of the validation documents"
-        yield WARNING, f"possible validation leak: {LEAKY_SHARDS} training shards are {cause}. That is no proof"
-    yield UNCHECKED, "causality, scoring before adapting and validation leaks need a reading of the code and data"

@@ -13,7 +13,7 @@ from filelock import FileLock
 from hub_stand_in import MAIN, TRAIN, VAL, host, listing
 
 import train_gpt
-from golf.data.fetch import mirror
+from golf.data.fetch import mirror, stream
 
 KEVCLARK = "kevclark/parameter-golf"
 CASEOPS, CASEOPS_NAME = "romeerp/parameter-golf-caseops-v1", "fineweb10B_sp8192_lossless_caps_caseops_v1_reserved"
@@ -21,7 +21,9 @@ RAW = "docs_selected.jsonl"
 
 
 @pytest.fixture
-def fetch(hub, tmp_path):
+def fetch(hub, tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "CHUNK_BYTES", 8)  # Older releases of the library drop the chunk that a cut falls in.
+
     def run(*options, variant="sp1024"):
         hub.requests.clear()
         return golf("data", "fetch", variant, "--data-dir", tmp_path / "data", *options)

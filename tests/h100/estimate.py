@@ -51,6 +51,21 @@ def run_figures(steps):
     }
 
 
+def launch_figures(launch):
+    """Its `name` is the one that torch's profiler would give it: its Inductor kernel's, or its operator's."""
+    name = launch.kernel.name if launch.kernel else launch.label.split()[0]
+    return {"name": name, "kind": launch.kind, "label": launch.label, "ideal_us": 1e6 * launch.seconds}
+
+
+def launch_list(step):
+    return {
+        "title": step.title,
+        "step_ms": 1000 * cost.step_seconds(step.passes),
+        "torch": torch.__version__,
+        "launches": [launch_figures(launch) for launch in step.passes],
+    }
+
+
 def print_launches(heading, launches):
     """Launches that are alike share a line. The dearest come first."""
     groups = collections.defaultdict(list)
@@ -89,7 +104,9 @@ def print_report(steps):
 
 def main():
     parser = argparse.ArgumentParser(prog="tests/h100/estimate", description=__doc__)
-    parser.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    form = parser.add_mutually_exclusive_group()
+    form.add_argument("--json", action="store_true", help="print the figures as one JSON object")
+    form.add_argument("--launches", action="store_true", help="print the last phase's passes as JSON, launch by launch")
     parser.add_argument("--script", type=Path, default=driver.SCRIPT, help="price another train_gpt.py")
     parser.add_argument("--two-layers", action="store_true", help="cut the recipe to two layers, for a quick look")
     options = parser.parse_args()
@@ -98,6 +115,8 @@ def main():
         steps = list(driver.Run(gpt, cut | os.environ).steps())
     if options.json:
         print(json.dumps(run_figures(steps), indent=1))
+    elif options.launches:
+        print(json.dumps(launch_list(steps[-1]), indent=1))
     else:
         print_report(steps)
 

@@ -6,6 +6,7 @@ its loop on. `data` is the host's time to cut and send the batches; a run's log 
 """
 
 import argparse
+import json
 import statistics
 from collections.abc import Callable
 from pathlib import Path
@@ -26,6 +27,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     add_timing_arguments(parser, repeats=5)
 
 
+def write_trace(step: Callable[[], None], path: Path, facts: Json) -> None:
+    """A Chrome trace of one step, with `facts` under the key "golf"."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    schedule = torch.profiler.schedule(wait=0, warmup=1, active=1, repeat=1)  # Tracing is slow to start.
+    with torch.profiler.profile(schedule=schedule) as profile:
+        step()
+        profile.step()
+        profile.add_metadata_json("golf", json.dumps(facts))
+        step()
+    profile.export_chrome_trace(str(path))
+
+
 def run(args: argparse.Namespace) -> int:
     job = with_batch(recipe_job(), args.tokens)
     world, ours = job.world, Workload(job)
@@ -39,12 +52,10 @@ def run(args: argparse.Namespace) -> int:
     for (name, (step, model)), times in zip(rivals.items(), seconds):
         size = sum(weight.numel() for weight in model.parameters())
         rows.append({"stack": name, "params": size} | summarise(world, times, flops, peak_bytes(world, step)))
-    if args.profile:
-        args.profile.parent.mkdir(parents=True, exist_ok=True)
-        with torch.profiler.profile() as profile:
-            ours.step()
-        profile.export_chrome_trace(str(args.profile))
     parts = {part: round(1000 * statistics.median(times[part] for times in timed), 2) for part in timed[0]}
     speedup = None if args.no_stock else round(rows[1]["median_ms"] / rows[0]["median_ms"], 2)
-    report(args, world, rows, tokens=job.cfg.train_batch_tokens, parts_ms=parts, speedup=speedup)
+    chosen = {"attention": job.cfg.attention, "kernels": job.cfg.kernels}
+    report(args, world, rows, tokens=job.cfg.train_batch_tokens, parts_ms=parts, speedup=speedup, **chosen)
+    if args.profile:  # Last, so that a profiler which fails takes no timing with it.
+        write_trace(ours.step, args.profile, chosen | {"median_ms": rows[0]["median_ms"]})
     return 0

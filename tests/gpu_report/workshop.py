@@ -1,8 +1,7 @@
 """What the stages share: the work folder with its compile cache, the kit's libraries, and their variables."""
 
-import importlib
-import importlib.machinery
 import importlib.metadata
+import importlib.util
 import os
 import shutil
 import sys
@@ -15,8 +14,8 @@ from gpu_report.report import Failed
 BROUGHT_HOME = ("*/result.json", "*/trace.json.gz", "*.txt", "*/metrics.jsonl")  # The most wanted first.
 
 
-def is_installed(distribution, folders):
-    return any(importlib.metadata.distributions(name=distribution, path=folders))
+def is_installed(wheel):
+    return any(importlib.metadata.distributions(name=wheel.name.split("-")[0]))
 
 
 class Workshop:
@@ -29,7 +28,8 @@ class Workshop:
         # By the script's content, so that scores of two versions are never compared.
         self.runs = self.folder / "runs" / script_version()
         self.runs.mkdir(parents=True, exist_ok=True)
-        self.site = self.folder / f"site-{sys.implementation.cache_tag}"
+        self.site = self.folder / f"site-{sys.implementation.cache_tag}"  # Where the kit's wheels are unpacked.
+        sys.path.append(str(self.site))
         self.fa3 = self.folder / "fa3"  # Only a copy that has passed its probe is given this name.
         self.deadline = time.monotonic() + 20  # Of the stage in hand.
 
@@ -65,12 +65,11 @@ class Workshop:
     def wheels_to_install(self):
         """The kit's wheels of what the interpreter lacks."""
         wheels = sorted(self.kit.wheels.glob("*.whl")) if self.kit else []
-        return [wheel for wheel in wheels if not is_installed(wheel.name.split("-")[0], [*sys.path, str(self.site)])]
+        return [wheel for wheel in wheels if not is_installed(wheel)]
 
     def lacking(self, modules):
         importlib.invalidate_caches()
-        folders = [*sys.path, str(self.site)]
-        return [module for module in modules if not importlib.machinery.PathFinder.find_spec(module, folders)]
+        return [module for module in modules if not importlib.util.find_spec(module)]
 
     def fa3_is_untried(self):
         """Whether the kit has a FlashAttention 3 that is wanted here, and that has neither passed nor failed."""

@@ -34,6 +34,7 @@ def kit(tmp_path):
 @pytest.fixture
 def shop(tmp_path, kit, monkeypatch):
     monkeypatch.setenv("PYTHONPATH", process_env({})["PYTHONPATH"])
+    monkeypatch.setattr(sys, "path", sys.path.copy())
     return Workshop(Report(tmp_path / "home/report.txt"), tmp_path / "work", kit, gpus=1, rehearses=True)
 
 

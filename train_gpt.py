@@ -6116,7 +6116,7 @@ def probe_normalisation(job: Job, model: GPT) -> None:
     ids = np.random.default_rng(0).permutation(cfg.vocab_size)
     text = np.array([max(0, model.bos_id), ids[0], ids[-1], ids[0]])
     ids = np.unique(np.r_[text, ids[: 1024 if job.world.device.type == "cpu" else None]])
-    totals = torch.ones(len(text), device=job.world.device)
+    excess = torch.zeros(len(text), device=job.world.device)
     gap = 0.0
     for some in np.array_split(ids, math.ceil(len(ids) / 1024)):
         inputs, targets = np.broadcast_arrays(text, some[:, None])
@@ -6124,12 +6124,13 @@ def probe_normalisation(job: Job, model: GPT) -> None:
         logits = softcap(forward_pass(model, batch.inputs, batch.bounds, Pass()).logits, cfg.logit_softcap)
         true = logits.log_softmax(2).gather(2, batch.targets[..., None])[..., 0]
         scored = -token_losses(model, batch, Pass())
-        totals += (scored.exp() - true.exp()).sum(0)
+        excess += (scored.exp() - true.exp()).sum(0)
         gap = max(gap, largest_gap(scored, true))
+    worst = max(excess.cpu().tolist(), key=abs)
     need(
         job.world.largest(gap) <= LEAK_TOLERANCE,
         f"`token_losses` is up to {gap:.2g} nats off the model's own distribution, and its probabilities sum to "
-        f"{totals[(totals - 1).abs().argmax()]:.3f}, so the score would be false. A weighted, clipped or extra loss "
+        f"{1 + worst:.3f}, so the score would be false. A weighted, clipped or extra loss "
         "belongs in `training_loss`. A better prediction belongs in `forward_pass`, which cannot see the target.",
     )
 

@@ -2,18 +2,16 @@
 
 import glob
 import os
-import re
 from collections.abc import Sequence
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from golf.errors import UserError
-from golf.script.frozen import Script, as_variable
-from golf.sweep.runs import Json, read_result
+from golf.script.frozen import Script
+from golf.script.rescoring import knob_scopes, rescoring_settings
+from golf.sweep.runs import read_result
 from golf.sweep.space import VARIANT
 from golf.sweep.spec import Spec
-
-EVALUATION_KNOB = re.compile(r"(EVAL|TTT|MIXER)_\w+|MAX_EVAL_SECONDS")  # For scripts that give these no scope.
 
 
 @dataclass(frozen=True)
@@ -57,37 +55,18 @@ def own_script(folders: Sequence[Path]) -> Path:
     return scripts[0]
 
 
-def _scopes(script: Script) -> dict[str, str]:
-    scopes = {knob.name.upper(): knob.metadata.get("scope", "") for knob in fields(script.module.Config)}
-    return scopes | dict.fromkeys(filter(EVALUATION_KNOB.fullmatch, scopes), "evaluation")
-
-
-def _evaluation_settings(result: Json, script: Script) -> dict[str, str]:
-    """Those of the run's last score. Only unusual ones are stated, since the script warns of any that is idle."""
-    used = {name.upper(): as_variable(value) for name, value in result.get("config", {}).items()}
-    recipe = {"RECIPE": used["RECIPE"]} if "RECIPE" in used else {}
-    usual = script.config(recipe)
-    # model.bin remembers the first attempt's settings, so one that has changed since must be stated too.
-    earlier = [pair for attempt in result.get("evaluations", []) for pair in attempt["settings"].items()]
-    others = [(name.upper(), as_variable(value)) for name, value in (*vars(usual).items(), *earlier)]
-    scopes = _scopes(script)
-    names = [name for name, value in others if scopes.get(name) == "evaluation" and used.get(name, value) != value]
-    return recipe | {name: used[name] for name in names}
-
-
 def _rescoring(folder: Path, spec: Spec, script: Script) -> Repeat:
-    result = read_result(folder) or {}
-    config = result.get("config", {})
-    settings = _evaluation_settings(result, script) | {"START_FROM": str(folder / "model.bin")}
-    if not any("DATA_PATH" in names for names in (os.environ, *(variant.settings for variant in spec.variants))):
-        settings |= {name.upper(): config[name] for name in ("data_path", "tokenizer_path") if config.get(name)}
-    if "compute_dtype" in config:  # The default is the machine's, which would move the score.
-        settings["COMPUTE_DTYPE"] = os.environ.get("COMPUTE_DTYPE") or config["compute_dtype"]
-    return Repeat(config.get("seed", 0), folder.name, settings)
+    settings = rescoring_settings(folder, read_result(folder) or {}, script.config)
+    if any("DATA_PATH" in names for names in (os.environ, *(variant.settings for variant in spec.variants))):
+        settings.pop("DATA_PATH", None)
+        settings.pop("TOKENIZER_PATH", None)
+    if precision := os.environ.get("COMPUTE_DTYPE"):
+        settings["COMPUTE_DTYPE"] = precision
+    return Repeat(int(settings.pop("SEED", 0)), folder.name, settings)
 
 
 def repeats_of(spec: Spec, script: Script, finished: Sequence[Path]) -> list[Repeat]:
-    scopes = _scopes(script)
+    scopes = knob_scopes(script.module.Config)
     searched = {name: scopes.get(name, "local") for name in spec.space if name != VARIANT}
     if finished:
         if trained := [name for name, scope in searched.items() if scope not in ("evaluation", "local")]:

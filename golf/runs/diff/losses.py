@@ -15,7 +15,7 @@ from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 import train_gpt as gpt
 from golf.errors import UserError
 from golf.files import read_text
-from golf.script.frozen import as_variable
+from golf.script.rescoring import rescoring_settings
 
 LOSSES = "losses.npy"
 SCORE_TOLERANCE = 1e-6  # Relative. The score is a float64 sum of these very numbers.
@@ -30,13 +30,17 @@ class ScoredData(BaseModel):
     fingerprint: str
 
 
-class Result(BaseModel):
-    """The part of result.json that a comparison needs."""
+class Attempt(BaseModel):
+    settings: dict[str, Any]
+
+
+class Result(BaseModel, extra="allow"):
+    """result.json. The part that a comparison needs is checked."""
 
     val_bpb: PositiveFloat
     data: ScoredData
     config: dict[str, Any]
-    evaluations: list[Any] | None = None  # It came with losses.npy, so a script that gives it writes that too.
+    evaluations: list[Attempt] | None = None  # It came with losses.npy, so a script that gives it writes that too.
 
 
 @dataclass(frozen=True)
@@ -79,25 +83,16 @@ def read_result(folder: Path) -> Result:
     raise UserError(f"{path} is damaged ({cause}). Get it as the run wrote it.")
 
 
-def _evaluation_settings(config: dict[str, Any]) -> dict[str, Any]:
-    """Those that a run from model.bin might not take by itself."""
-    recipe = gpt.base_knobs() | gpt.RECIPES.get(config.get("recipe", ""), {})
-    names = [name for name in gpt.knob_names("evaluation") if name in config]
-    return {name: config[name] for name in names if name.startswith("eval_") or config[name] != recipe[name]}
-
-
 def scoring_command(folder: Path, result: Result) -> str:
     """It scores the same model.bin in the same way, as a new run beside this one."""
-    config = result.config
-    settings = {"start_from": folder / "model.bin", "out_dir": folder.parent, "run_id": f"{folder.name}_scored"}
-    settings |= {name: config[name] for name in ("data_path", "tokenizer_path", "compute_dtype") if name in config}
-    settings |= _evaluation_settings(config)
-    variables = [f"{name.upper()}={shlex.quote(as_variable(value))}" for name, value in settings.items()]
+    settings = rescoring_settings(folder, result.model_dump(), gpt.Config.from_env)
+    settings |= {"OUT_DIR": str(folder.parent), "RUN_ID": f"{folder.name}_scored"}
+    variables = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
     script = gpt.__file__ if result.evaluations is None else folder / "train_gpt.py"
     return " ".join([*variables, shlex.join([sys.executable, str(script)])])
 
 
-def _open_losses(path: Path) -> np.ndarray | None:
+def open_losses(path: Path) -> np.ndarray | None:
     try:
         nats = np.lib.format.open_memmap(path, mode="r")
     except (ValueError, TypeError, SyntaxError, TokenError):  # NumPy reads the header as Python.
@@ -120,7 +115,7 @@ def open_run(path: Path) -> ScoredRun:
     folder = find_folder(path)
     result = read_result(folder)
     file = folder / LOSSES
-    nats = _open_losses(file) if file.exists() else None
+    nats = open_losses(file) if file.exists() else None
     fault = _fault(nats, result) if file.exists() else "is missing"
     if fault or nats is None:
         named = folder.resolve() if folder.name in ("", "..") else folder

@@ -292,3 +292,25 @@ def test_the_corpus_builds_to_the_librarys_tokens_and_one_leak_in_it_is_found(au
     for name, keep in (("marked", lambda tokens: tokens), ("unmarked", lambda tokens: tokens[tokens != 1])):
         folder = write_shards(tmp_path / name, val=keep(val), train=keep(leaky))
         assert len(audit(folder, "--tokenizer", model, failing=["leaks"])["leaks"]["leaks"]) == 1
+
+
+def test_a_copy_of_a_validation_shard_fails_whatever_its_name(audit, plain, model):
+    (plain / "fineweb_val_000000 (1).bin").write_bytes((plain / "fineweb_val_000000.bin").read_bytes())
+    repeats = audit(plain, "--tokenizer", model, failing=["repeats"])["repeats"]
+    assert "fineweb_val_000000 (1).bin" in repeats["faults"][0]
+    assert repeats["repeated_share"] == pytest.approx(0.5, abs=0.01)
+
+
+@pytest.mark.parametrize("marked", [True, False])
+def test_a_document_that_validation_holds_twice_fails(audit, tmp_path, model, marked):
+    val = np.array(encode(model, [*VAL, VAL[2]]))
+    folder = write_shards(tmp_path / "twice", val=val if marked else val[val != 1], train=encode(model, TRAIN))
+    [repeat] = audit(folder, "--tokenizer", model, failing=["repeats"])["repeats"]["repeats"]
+    assert repeat["end"] - repeat["start"] == pytest.approx(len(encode(model, [VAL[2]])), abs=2 * BLOCK)
+
+
+def test_a_footer_that_validation_documents_share_is_no_repeat(audit, tmp_path, model):
+    [footer] = prose(1, seed=9, words=60)
+    val = encode(model, [f"{text} {footer}" for text in VAL])
+    folder = write_shards(tmp_path / "footers", val=val, train=encode(model, TRAIN))
+    assert audit(folder, "--tokenizer", model)["repeats"]["repeats"] == []

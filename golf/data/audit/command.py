@@ -1,4 +1,4 @@
-"""Check anyone's data set for damaged shards, ids out of range, miscounted bytes and leaked validation text.
+"""Check anyone's data set for damaged shards, ids out of range, miscounted bytes, and leaked or repeated text.
 
 Exits with 1 if any check fails.
 """
@@ -27,6 +27,7 @@ from golf.console import (
 from golf.data.audit import bytecount
 from golf.data.audit.dataset import Dataset
 from golf.data.audit.leaks import BLOCK, CHUNK, PASSAGE_WITH_MARKERS, PASSAGE_WITHOUT, Leak, LeakFinder
+from golf.data.audit.repeats import find_repeats
 from golf.data.layout import INCOMPLETE, TOLERANCE, Json, find_shards, hash_file
 from golf.data.progress import progress
 from golf.data.script import script
@@ -198,6 +199,28 @@ def _check_leaks(data: Dataset, min_passage: int | None, workers: int) -> Iterat
         yield Finding("leaks", WARNING, f"likely boilerplate: {_describe_leak(data, val, leak, shards[leak.shard])}")
 
 
+def _copied_shards(data: Dataset) -> Iterator[str]:
+    first_with: dict[str, Path] = {}
+    for path in data.sound("val"):
+        if (first := first_with.setdefault(hash_file(path), path)) != path:
+            yield f"{first.name} and {path.name} are the same. Delete the copy"
+
+
+def _describe_repeat(data: Dataset, leak: Leak) -> str:
+    opening = data.decode(data.val[leak.start : leak.start + BLOCK]).decode(errors="replace")[:40]
+    return f"{leak.end - leak.start:,} tokens from {leak.start:,} repeat those near {leak.position:,}: {opening!a}"
+
+
+def _check_repeats(data: Dataset, workers: int) -> Iterator[Finding]:
+    repeats = find_repeats(data.val, data.tokenizer.bos_id, workers)
+    found = sorted([*repeats.faults, *repeats.harmless])
+    figures = {"repeated_share": repeats.share, "repeats": [leak._asdict() for leak in found]}
+    yield Finding("repeats", OK, f"{len(found):,} found, {repeats.share:.2%} of validation", figures)
+    yield from (Finding("repeats", FAULT, copy) for copy in _copied_shards(data))
+    yield from (Finding("repeats", FAULT, _describe_repeat(data, leak)) for leak in repeats.faults)
+    yield from (Finding("repeats", WARNING, _describe_repeat(data, leak)) for leak in repeats.harmless)
+
+
 def _checks(data: Dataset, args: argparse.Namespace) -> Iterator[Finding]:
     yield from _check_shards(data)
     yield from _check_manifest(data, args.workers)
@@ -207,8 +230,9 @@ def _checks(data: Dataset, args: argparse.Namespace) -> Iterator[Finding]:
         yield from _check_encoding(data)
         yield from _check_bytes(data, args.meta)
         yield from _check_leaks(data, args.min_passage, args.workers)
+        yield from _check_repeats(data, args.workers)
     else:
-        for check in ("tokenizer", "bytes", "leaks"):
+        for check in ("tokenizer", "bytes", "leaks", "repeats"):
             yield Finding(check, UNCHECKED, "it needs sound validation shards with ids in range")
 
 

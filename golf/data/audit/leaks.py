@@ -95,8 +95,9 @@ class LeakFinder:
         with ThreadPoolExecutor(threads) as pool:
             for found, shard, positions in in_order(lambda piece: pool.submit(self._match, piece), pieces, 4 * threads):
                 np.add.at(self.copies, found, 1)
-                new = self.seen_at[found, 0] < 0
-                self.seen_at[found[new], 0], self.seen_at[found[new], 1] = shard, positions[new]
+                new = np.flatnonzero(self.seen_at[found, 0] < 0)
+                blocks, firsts = np.unique(found[new], return_index=True)
+                self.seen_at[blocks, 0], self.seen_at[blocks, 1] = shard, positions[new[firsts]]
 
     def found(self) -> np.ndarray:
         """For each validation block, whether training holds it."""

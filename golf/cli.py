@@ -41,6 +41,7 @@ COMMANDS = {
     "export-metrics": Command("runs.tensorboard", "write a run's metrics as TensorBoard events"),
     "sample": Command("sample", "generate text from a model.bin"),
     "pack": Command("script.pack", "shrink the script into one that unpacks itself"),
+    "referee": Command("referee.command", "check a run's score from outside its script"),
     "record": Command("submit.record", "write a record folder from finished runs"),
     "verify": Command("submit.verify", "check an entry's folder without running its code"),
 }

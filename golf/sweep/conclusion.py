@@ -1,16 +1,19 @@
 """How a search ends: its ranking, each knob's effect, the winner, and what to be wary of."""
 
 import shlex
+import sys
 from collections.abc import Iterator
 from dataclasses import asdict
 
 from golf.console import format_table, print_json
 from golf.places import golf_command
+from golf.referee.verdict import FAILS, STANDS, Options, Verdict, judge
 from golf.sweep import ranking
 from golf.sweep.effects import Effect
+from golf.sweep.progress import say
 from golf.sweep.ranking import Lead, Standing
 from golf.sweep.report import outcome_of, shown
-from golf.sweep.runs import Json, assignments
+from golf.sweep.runs import Json, Run, assignments
 from golf.sweep.search import Search
 from golf.sweep.space import VARIANT, canonical, corners
 
@@ -22,10 +25,37 @@ class Conclusion:
         self.runs = [run for run in search.runs() if run.result() or run.output().text]
         self.gpu_hours = sum(run.gpu_hours() for run in self.runs)
         self.standings = ranking.ranking(search)
+        self.disqualified: list[str] = []
+        self.verdicts = self._referee_the_leaders()
         self.effects = ranking.effects(search, self.standings)
         self.winner = next((trial for trial in self.trials if self._wins(trial.name)), None)
         self.leads = ranking.leads(search, self.standings) if self.winner else []
-        self.warnings = [*self._on_coverage(), *self._on_the_winner()]
+        self.warnings = [*self._on_coverage(), *self._on_the_referee(), *self._on_the_winner()]
+
+    def _referee_the_leaders(self) -> list[Verdict]:
+        """Strike out each whose score is false. Returns the verdicts on the runs of the first that is left."""
+        while self.standings[0].scores:
+            leader = next(trial for trial in self.trials if trial.name == self.standings[0].name)
+            verdicts = []
+            for run in self.trials.full_runs(leader):
+                verdicts.append(_judge(run))
+                if verdicts[-1].outcome == FAILS:
+                    break
+            else:
+                return verdicts
+            self.disqualified.append(leader.name)
+            problem = f"{run.run_id} fails the referee: {verdicts[-1].reason}"
+            self.standings = ranking.without_the_leader(self.standings, problem)
+        return []
+
+    def _on_the_referee(self) -> Iterator[str]:
+        if self.disqualified:
+            yield f"{', '.join(self.disqualified)} led with a false score. Others from this script may be false too."
+
+    def _referee_line(self) -> str:
+        if doubt := next((verdict for verdict in self.verdicts if verdict.outcome != STANDS), None):
+            return f"  The referee could not judge {doubt.folder}: {doubt.reason}"
+        return "  The referee finds that its score stands."
 
     def _wins(self, name: str) -> bool:
         return self.standings[0].name == name and bool(self.standings[0].scores)
@@ -52,7 +82,9 @@ class Conclusion:
             yield f"the script refuses {len(refusals)} of the grid's points, as in: {refusals[0]}"
 
     def _on_the_winner(self) -> Iterator[str]:
-        if not self.winner:
+        if not self.winner and self.disqualified:
+            yield "there is no winner: all that passed their limits and gates fail the referee."
+        elif not self.winner:
             yield "there is no winner: nothing passed its limits and gates on every seed at full length."
         elif not self.leads:
             yield f"only {self.winner.name} passed on every seed, so nothing tells its lead from seed noise."
@@ -77,6 +109,7 @@ class Conclusion:
             "name": self.winner.name,
             "settings": self._winning_settings(),
             "runs": [str(run.folder) for run in self.trials.full_runs(self.winner)],
+            "referee": [verdict.as_json() for verdict in self.verdicts],
             "leads": [asdict(lead) | {"within_noise": lead.within_noise} for lead in self.leads],
         }
         return {
@@ -99,6 +132,7 @@ class Conclusion:
             return
         yield f"Winner: {self.winner.name}, with {assignments(self._winning_settings()) or 'the settings unchanged'}"
         yield from map(_lead_line, self.leads)
+        yield self._referee_line()
         folders = [run.folder for run in self.trials.full_runs(self.winner)]
         yield f"  Its runs: {shlex.join(map(str, folders))}"
         baseline = self.trials.full_runs(self.trials.baseline)[0]
@@ -121,6 +155,12 @@ class Conclusion:
         on_gpus = any(machine.get("device_type") == "cuda" for machine in machines)
         yield f"Runs: {len(self.runs)}. {'GPU' if on_gpus else 'Process'} hours: {self.gpu_hours:.3g}."
         yield from (f"warning: {warning}" for warning in self.warnings)
+
+
+def _judge(run: Run) -> Verdict:
+    if sys.stderr.isatty():
+        say(f"{run.run_id} goes before the referee")
+    return judge(run.folder, Options())
 
 
 def _lead_line(lead: Lead) -> str:

@@ -2,8 +2,8 @@
 
 import math
 import statistics
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass, replace
 
 from scipy.special import stdtrit
 
@@ -54,11 +54,20 @@ def _standing(search: Search, trial: Trial, finalist: bool) -> Standing:
     return Standing(trial.name, search.trials.point(trial), first.score(), scores if complete else [], problem)
 
 
-def ranking(search: Search) -> list[Standing]:
+def _in_order(standings: Iterable[Standing]) -> list[Standing]:
     """Those that can win, by their mean; then the others that passed, by their first run; then the failed."""
-    finalists = search.finalists()
-    standings = [_standing(search, trial, trial in finalists) for trial in search.trials]
     return sorted(standings, key=lambda s: (not s.scores, bool(s.problem), s.val_bpb or s.first_bpb or math.inf))
+
+
+def ranking(search: Search) -> list[Standing]:
+    finalists = search.finalists()
+    return _in_order(_standing(search, trial, trial in finalists) for trial in search.trials)
+
+
+def without_the_leader(standings: Sequence[Standing], problem: str) -> list[Standing]:
+    """It goes among the failed, and its scores count towards no knob's effect."""
+    leader, *others = standings
+    return _in_order([*others, replace(leader, first_bpb=None, scores=[], problem=problem)])
 
 
 def noise(ours: Sequence[float], theirs: Sequence[float], paired: bool) -> float | None:

@@ -1,11 +1,14 @@
 """Whether runs can be recorded together, on which track, and what a reader should be told of them."""
 
 import hashlib
+import json
 import shlex
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from golf.errors import UserError
+from golf.files import read_text
 from golf.runs import rules
 from golf.runs.run import RunLog, describe_hardware, differing_settings, repeated_seeds
 from golf.script.source import is_packed, source_beside
@@ -27,6 +30,18 @@ def _check_run(log: RunLog) -> None:
         raise UserError(f"{log.path} was resumed with an edited script, so no one file gives its score. Run it again.")
     if log.config.get("start_from"):
         raise UserError(f"{log.path} began with START_FROM, so it does not show the training. Name the run that does.")
+
+
+def _check_overlaps(log: RunLog) -> None:
+    """Older results lack the key."""
+    results = [log.result]
+    with suppress(OSError, ValueError, TypeError, UserError):  # The referee reports a result.json that it cannot read.
+        results.append(dict(json.loads(read_text(log.folder / "result.json"))))
+    if overlaps := next(filter(None, (result.get("overlaps") for result in results)), None):
+        found = " ".join(map(str, overlaps)).rstrip(".")
+        raise UserError(
+            f"{log.path} has no true score: {found}. Mend the data with `golf data audit`, and run it again."
+        )
 
 
 def _check_limits(log: RunLog, any_time: bool) -> None:
@@ -66,6 +81,7 @@ def admitted(logs: Sequence[RunLog], any_time: bool) -> list[RunLog]:
     runs = sorted((log for log in logs if not _was_rescued(log, logs)), key=lambda log: log.seed or 0)
     for log in runs:
         _check_run(log)
+        _check_overlaps(log)
         _check_limits(log, any_time)
     _check_one_experiment(runs)
     return runs

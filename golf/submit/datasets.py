@@ -13,7 +13,9 @@ from golf.runs.run import RunLog
 from golf.submit.markdown import block, code
 
 DATA = "../../../data"  # From records/TRACK/ENTRY, here and in the challenge's repository.
+ELSEWHERE = "/path/to/"
 SCYLLA = "fineweb10B_scylla"
+SAMPLE = "python_docs"
 TOOL = "with the `golf` command of the golf-trainer package"
 DOWNLOAD = """\
 python - <<'END'
@@ -25,6 +27,15 @@ for name in [{tokenizer!r}, *names]:
     if not os.path.exists(target := f"{data}/{{name}}"):
         os.renames(hf_hub_download({repo!r}, f"datasets/{{name}}", repo_type="dataset", local_dir="{data}/hub"), target)
 END"""
+COLLECT = """\
+if [ ! -d {data_path} ]; then
+python - <<'END'
+import pathlib
+from golf.launch.python_docs import write_python_docs
+write_python_docs(pathlib.Path({text!r}))
+END
+{build}
+fi"""
 RECOUNT = """\
 python - <<'END'
 import glob, numpy, sentencepiece
@@ -53,6 +64,12 @@ def _is_public(log: RunLog) -> bool:
     return log.data["name"] in (*HOSTED, SCYLLA) and rules.same_text(log.data["val_bytes"])
 
 
+def _is_sample(log: RunLog) -> bool:
+    """The data that run.sh makes where there is no other."""
+    recipe = _manifest(log).get("recipe", {})
+    return log.data["name"] == SAMPLE and bool(recipe.get("val_docs") and recipe.get("vocab_size"))
+
+
 def is_hosted(log: RunLog) -> bool:
     return _is_public(log) and log.data["name"] in HOSTED
 
@@ -67,14 +84,17 @@ def fuses_tokens(log: RunLog) -> bool:
 def _from_inside(path: str, folder: Path) -> str:
     """A path in this checkout, as seen from the record. Any other means nothing to a reader."""
     inside = {Path.cwd(), ROOT} & set(Path(path).absolute().parents)
-    return os.path.relpath(Path(path).resolve(), folder.resolve()) if inside else f"/path/to/{Path(path).name}"
+    return os.path.relpath(Path(path).resolve(), folder.resolve()) if inside else f"{ELSEWHERE}{Path(path).name}"
 
 
 def location(log: RunLog, folder: Path) -> Location:
-    if not _is_public(log):
-        return Location(*(_from_inside(log.config[name], folder) for name in Location._fields))
     shards = f"{DATA}/datasets/{log.data['name']}"
-    return Location(shards, f"{DATA}/tokenizers/{log.data['tokenizer']}")
+    if _is_public(log):
+        return Location(shards, f"{DATA}/tokenizers/{log.data['tokenizer']}")
+    own = Location(*(_from_inside(log.config[name], folder) for name in Location._fields))
+    if _is_sample(log) and own.data_path.startswith(ELSEWHERE):  # A reader can make it, so it needs a real place.
+        return Location(shards, f"{shards}/{log.data['tokenizer']}")
+    return own
 
 
 def _download(log: RunLog) -> str:
@@ -84,8 +104,8 @@ def _download(log: RunLog) -> str:
     return DOWNLOAD.format(val=val, train_shards=log.data["train_shards"], data=DATA, **parts)
 
 
-def _build(recipe: Json, place: Location) -> str:
-    words = ["golf", "data", "build", "TEXT", "--out", place.data_path]
+def _build(recipe: Json, place: Location, text: str) -> str:
+    words = ["golf", "data", "build", text, "--out", place.data_path]
     words += ["--tokenizer", place.tokenizer_path] if recipe.get("tokenizer") else []
     words += [] if recipe.get("val_docs") else ["--val", "VALIDATION_TEXT"]
     for name, value in recipe.items():
@@ -97,10 +117,15 @@ def _build(recipe: Json, place: Location) -> str:
 def _own_data(log: RunLog, place: Location) -> str:
     if not (recipe := _manifest(log).get("recipe")):
         return "`DATA_PATH` and `TOKENIZER_PATH` below must point to a copy of it."
-    is_sample = log.data["name"] == "python_docs"
-    text = "the text that `./run.sh` collects from Python's standard library" if is_sample else "the author's own"
-    made = f"It was made {TOOL}, where `TEXT` is {text}:"
-    return f"The last command points to the author's copy. {made}\n\n{block(_build(recipe, place))}"
+    if _is_sample(log):
+        text = f"{DATA}/raw/{SAMPLE}.jsonl"
+        command = COLLECT.format(data_path=shlex.quote(place.data_path), text=text, build=_build(recipe, place, text))
+        library = f"the standard library of Python {log.environment['python']}"
+        return f"This makes it from {library}, {TOOL}. Another version gives another text.\n\n{block(command)}"
+    return (
+        "Its text is the author's own and is not in this entry, so ask for the text or the shards. With its files in "
+        f"place of the capitals, this makes the shards, {TOOL}:\n\n{block(_build(recipe, place, 'TEXT'))}"
+    )
 
 
 def getting_the_data(log: RunLog, place: Location) -> str:

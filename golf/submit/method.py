@@ -1,7 +1,8 @@
 """A run's settings in words, for a reviewer who has not read the script."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from string import Formatter
 from typing import Any
 
 from golf.script.frozen import as_variable
@@ -94,6 +95,12 @@ EVALUATION: list[Sentence] = [
     (on("mixer_enabled", "mixer_store"), "It also looks for the present context in earlier documents."),
 ]
 PARTS = {"Model": MODEL, "Training": TRAINING, "Export": EXPORT, "Evaluation": EVALUATION}
+SECTIONS = {  # Of the script, whose stock code each part describes.
+    "Model": {"Model", "Attention"},
+    "Training": {"Optimizer", "Schedule", "Training"},
+    "Export": {"Export"},
+    "Evaluation": {"Evaluation", "Mixer"},
+}
 
 
 def _paragraph(sentences: list[Sentence], knobs: Knobs) -> str:
@@ -105,6 +112,20 @@ def _paragraph(sentences: list[Sentence], knobs: Knobs) -> str:
     return " ".join(said)
 
 
-def describe(knobs: Knobs) -> list[str]:
-    paragraphs = {title: _paragraph(sentences, knobs) for title, sentences in PARTS.items()}
+def _edited_paragraph(sentences: list[Sentence], knobs: Knobs) -> str:
+    """The stock sentences may be untrue of edited code, so only their numbers are given."""
+    names = []
+    for applies, sentence in sentences:
+        with suppress(KeyError):
+            names += [name for _, name, _, _ in Formatter().parse(sentence) if name and applies(knobs)]
+    numbers = {name.upper(): knobs[name] for name in names if not isinstance(knobs.get(name, ""), str)}
+    settings = ", ".join(f"`{name}={as_variable(value)}`" for name, value in numbers.items())
+    return "Its code was edited, so read that." + (f" Its settings include {settings}." if settings else "")
+
+
+def describe(knobs: Knobs, edited_sections: Collection[str] = ()) -> list[str]:
+    paragraphs = {
+        title: (_paragraph if SECTIONS[title].isdisjoint(edited_sections) else _edited_paragraph)(sentences, knobs)
+        for title, sentences in PARTS.items()
+    }
     return [f"**{title}.** {paragraph}" for title, paragraph in paragraphs.items() if paragraph]

@@ -1,5 +1,6 @@
 """A record's README.md, written from its logs so that it cannot disagree with them."""
 
+import statistics
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any
@@ -8,14 +9,16 @@ from golf.runs import rules
 from golf.runs.run import RunLog
 from golf.script.frozen import Script, as_variable
 from golf.script.source import is_packed
-from golf.submit import datasets, method, rerun
+from golf.submit import datasets, judgement, method, rerun
 from golf.submit.datasets import Location
+from golf.submit.listing import Listing
 from golf.submit.markdown import block, bullets, code, table, text
 
 Claims = dict[str, Any]
 Paragraphs = Iterator[str]
 COLUMNS = {
     "val_bpb": ".8f",
+    "unmixed_bpb": ".8f",
     "val_loss": ".8f",
     "artifact_bytes": ",",
     "steps": ",",
@@ -34,12 +37,15 @@ def _opening(claims: Claims) -> Paragraphs:
         yield f"**Non-record**: {text('; '.join(claims['non_record_reasons']))}."
     yield text(claims["blurb"])
     yield f"**{claims['val_bpb']:.5f} bits per byte**, {spread}, in at most {claims['bytes_total']:,} bytes."
+    if unmixed := [seed["unmixed_bpb"] for seed in claims["seed_results"].values() if "unmixed_bpb" in seed]:
+        yield f"That is with a learned mixer. Without it, the same pass scores **{statistics.mean(unmixed):.5f}**."
 
 
 def _results(claims: Claims, log: RunLog) -> Paragraphs:
     results = claims["seed_results"].items()
-    rows = ([seed, *(format(figures[name], form) for name, form in COLUMNS.items())] for seed, figures in results)
-    yield table(["seed", *COLUMNS], rows)
+    columns = {name: form for name, form in COLUMNS.items() if all(name in figures for _, figures in results)}
+    rows = ([seed, *(format(figures[name], form) for name, form in columns.items())] for seed, figures in results)
+    yield table(["seed", *columns], rows)
     machine = f"{text(claims['hardware'])}, with torch {text(claims['pytorch_version'])}"
     yield f"It ran on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
     if any(figures["resumes"] for _, figures in results):
@@ -92,12 +98,23 @@ def _attempts(logs: Sequence[RunLog]) -> Paragraphs:
     yield table(["seed", "attempt", "settings unlike the final ones", "val_bpb"], rows)
 
 
-def _method(logs: Sequence[RunLog]) -> Paragraphs:
+def _method(logs: Sequence[RunLog], listing: Listing | None) -> Paragraphs:
     log = logs[0]
     yield "## Method"
     yield f"The recipe is {code(log.config['recipe'])}, and the model has {log.result['model_params']:,} parameters."
-    yield bullets(method.describe(log.config))
+    if listing:
+        yield from listing.edits_in_words()
+    else:
+        yield "The script is packed and has no readable source, so any edit to it is not described here."
+    yield bullets(method.describe(log.config, listing.edits.sections if listing else ()))
     yield from _attempts(logs)
+
+
+def _rules(log: RunLog, listing: Listing | None) -> Paragraphs:
+    if listing:
+        yield "## Rules"
+        yield "The four conditions on an evaluation, the clock and the bytes, each with the lines to read."
+        yield listing.rules(log.config)
 
 
 def _bytes(claims: Claims, log: RunLog, place: Location) -> Paragraphs:
@@ -140,16 +157,18 @@ def _warnings(warnings: list[str]) -> Paragraphs:
         yield bullets(map(text, warnings))
 
 
-def readme(claims: Claims, logs: Sequence[RunLog], script: Script, has_source: bool, folder: Path) -> str:
+def readme(claims: Claims, logs: Sequence[RunLog], script: Script, listing: Listing | None, folder: Path) -> str:
     log, place = logs[0], datasets.location(logs[0], folder)
     sections = (
         _opening(claims),
         _results(claims, log),
         _warnings(claims["warnings"]),
         _baseline(claims["baseline"]),
-        _method(logs),
+        _method(logs, listing),
+        _rules(log, listing),
+        judgement.paragraphs(claims["referee"]),
         _bytes(claims, log, place),
-        _code(claims, script, has_source),
+        _code(claims, script, has_source=listing is not None),
         _running(log, script, place),
     )
     return "\n\n".join(paragraph for section in sections for paragraph in section) + "\n"

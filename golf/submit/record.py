@@ -2,7 +2,8 @@
 
 The runs must be different seeds of one script and one setting, each inside its limits. Runs on other hardware
 than 8 x H100, or on another validation text, are filed as a non-record. The README tests them against the
-leaderboard's top entry, unless --baseline or --published names another.
+leaderboard's top entry, unless --baseline or --published names another. Each run goes before `golf referee`, which
+runs its script, and one whose score does not stand is refused.
 
   golf record logs/record --into ../parameter-golf --name "Wider MLP" --author "Your Name" --github-id yourname
 """
@@ -23,14 +24,17 @@ from typing import Any
 from golf.console import FAULT, Finding, add_json_flag, print_json
 from golf.errors import UserError
 from golf.paths import user_path
+from golf.referee.command import add_referee_options, referee_options
+from golf.referee.verdict import STANDS, Verdict
 from golf.runs import rules
 from golf.runs.compare import add_published_options
 from golf.runs.logs import find_logs
 from golf.runs.run import RunLog
 from golf.script.frozen import Script
 from golf.script.source import is_packed
-from golf.submit import admission, datasets
+from golf.submit import admission, datasets, judgement
 from golf.submit.baseline import comparison
+from golf.submit.listing import Listing
 from golf.submit.pages import readme
 from golf.submit.rerun import requirements
 from golf.submit.verify import as_rows, report, verify
@@ -40,6 +44,8 @@ FORMAT_VERSION = 1
 
 def _seed_result(log: RunLog) -> dict[str, Any]:
     scores = {"val_loss": log.val_loss, "val_bpb": log.val_bpb, "artifact_bytes": log.bytes_total}
+    if unmixed := log.result.get("unmixed_bpb"):
+        scores["unmixed_bpb"] = round(unmixed, 8)
     counted = ("steps", "step_avg_ms", "train_seconds", "eval_seconds", "resumes")
     return scores | {name: round(log.result[name], 3) for name in counted} | {"evaluation_attempts": log.attempts}
 
@@ -88,9 +94,11 @@ def _fill(draft: Path, folder: Path, logs: Sequence[RunLog], claims: dict[str, A
         shutil.copyfile(source, draft / "train_gpt.source.py")
     for log in logs:
         shutil.copyfile(log.path, draft / f"train_seed{log.seed}.log")
+    readable = draft / ("train_gpt.source.py" if source else "train_gpt.py")
+    listing = None if is_packed(readable.read_bytes()) else Listing(readable)
     pages = {
         "submission.json": json.dumps(claims, indent=2, ensure_ascii=False) + "\n",
-        "README.md": readme(claims, logs, Script(script, packed=False), bool(source), folder),
+        "README.md": readme(claims, logs, Script(script, packed=False), listing, folder),
         "requirements.txt": requirements(logs[0]),
     }
     for name, text in pages.items():
@@ -149,6 +157,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     against.add_argument("--baseline", nargs="+", type=user_path, metavar="RUN", help="the runs, or entry, to beat")
     add_published_options(parser, against)
     parser.add_argument("--non-record", action="store_true", help="file it as a non-record, which has no time limits")
+    add_referee_options(parser)
     add_json_flag(parser)
 
 
@@ -156,6 +165,11 @@ def _missing_source(folder: Path) -> list[str]:
     if not is_packed((folder / "train_gpt.py").read_bytes()) or (folder / "train_gpt.source.py").exists():
         return []
     return ["the runs kept no readable source that matches their packed script, so the record has none."]
+
+
+def _unjudged(verdicts: dict[str, Verdict]) -> list[str]:
+    doubts = {seed: verdict.reason for seed, verdict in verdicts.items() if verdict.outcome != STANDS}
+    return [f"the entry says that the referee could not judge seed {seed}: {why}" for seed, why in doubts.items()]
 
 
 def _print_data_hint(log: RunLog, folder: Path) -> None:
@@ -171,13 +185,18 @@ def run(args: argparse.Namespace) -> int:
     reasons = list(admission.non_record_reasons(logs)) or (["its author filed it as one"] if args.non_record else [])
     claims = submission(logs, args, reasons)
     folder = _folder(args, claims["track"])
+    admission.script_that_ran(logs)  # What can be refused at once comes before the referee's minutes.
+    verdicts = judgement.verdicts(logs, referee_options(args))
+    claims["referee"] = {seed: judgement.as_claim(verdict) for seed, verdict in verdicts.items()}
     findings = _write(folder, logs, claims)
-    for warning in claims["warnings"] + _missing_source(folder):
+    for warning in claims["warnings"] + _missing_source(folder) + _unjudged(verdicts):
         print(f"warning: {warning}", file=sys.stderr)
     if args.json:
         print_json({"folder": str(folder), "submission": claims, "findings": as_rows(findings)})
         return 0
     report(findings, as_json=False)
+    standing = sum(verdict.outcome == STANDS for verdict in verdicts.values())
+    print(f"Referee: the score stands for {standing} of {len(verdicts)} seed(s).")
     if test := claims["baseline"]:
         print(f"Against {test['name']} ({test['val_bpb']:.5f}): {test['verdict']}.")
     if reasons:

@@ -77,6 +77,7 @@ def test_a_cpu_run_is_filed_as_a_non_record_with_the_figures_of_its_runs(runs, c
     readme = (folder / "README.md").read_text(encoding="utf-8")
     assert all(words in readme for words in ("**Non-record**", f"{scores[2]:.8f}", "ADAM_WD=0.01", "NUM_LAYERS=3"))
     assert str(Path.cwd().parent) not in readme
+    assert readme.count("**stands**") == 3 and "with no edit to its code" in readme and "`leaky_relu`" in readme
     assert golf_json(capfd, "verify", folder)[1]["warnings"] == ["hardware", "bytes"]
 
 

@@ -13,6 +13,7 @@ from pydantic import BaseModel, PositiveInt, ValidationError
 
 from golf.errors import UserError
 from golf.runs.diff.losses import LOSSES, Result, open_losses, read_result
+from golf.script.source import is_packed
 
 MODULE = "golf_refereed"
 
@@ -75,8 +76,8 @@ class Claims(BaseModel):
 
 
 @functools.lru_cache(maxsize=1)
-def _compiled(source: bytes) -> CodeType:
-    return compile(source, "train_gpt.py", "exec", dont_inherit=True)
+def _compiled(source: bytes | str, name: str) -> CodeType:
+    return compile(source, name, "exec", dont_inherit=True)
 
 
 @contextmanager
@@ -110,8 +111,9 @@ class Case:
         self.result = read_result(folder)
         self.claims = _read_claims(folder, self.result)
         self.settings = self.claims.config
-        self.source = self.script_path.read_bytes()
-        if hashlib.sha256(self.source).hexdigest() != self.claims.environment.code_sha256:
+        source = self.script_path.read_bytes()
+        self.program: tuple[bytes | str, str] = source, "train_gpt.py"
+        if hashlib.sha256(source).hexdigest() != self.claims.environment.code_sha256:
             raise CannotJudge(f"{self.script_path} is not the script that gave the score. Put that one back.")
 
     @property
@@ -133,5 +135,7 @@ class Case:
         module = sys.modules[MODULE] = ModuleType(MODULE)  # Dataclasses look their module up.
         module.__file__ = str(self.script_path.absolute())
         with running(f"importing {self.script_path}"):
-            exec(_compiled(self.source), vars(module))
+            exec(_compiled(*self.program), vars(module))
+        if isinstance(self.program[0], bytes) and is_packed(self.program[0]):
+            self.program = module._s, module._n  # What it unpacked, which took seconds.
         return module

@@ -5295,7 +5295,7 @@ class Monitor:
         log.metric(
             "step", step=step.number, train_seconds=seconds, train_loss=loss, lr_scale=step.plan.lr_scale,
             step_ms=1000 * self.pace.steps[-1], data_wait_ms=1000 * step.waited, grad_norm=grad_norm,
-            param_norm=weight_norm, **({"figures": named} if named else {}),
+            param_norm=weight_norm, **{f"figure_{name}": value for name, value in named.items()},
         )  # fmt: skip
         if cfg.train_log_every and (step.number <= 10 or step.number % cfg.train_log_every == 0):
             line = step_line(cfg, step.number, seconds, f"train_loss:{loss:.4f}")

@@ -1,6 +1,7 @@
 """The data for a run that run.sh starts: found, built, fetched or topped up."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -11,7 +12,7 @@ from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, find_shards, 
 from golf.errors import UserError, user_errors
 from golf.launch.python_docs import write_python_docs
 from golf.places import golf_command, pip_command, writable
-from golf.runs.logs import read_log
+from golf.runs.logs import find_logs
 
 PYTHON_DOCS = "python_docs"
 
@@ -119,8 +120,9 @@ def _first_shards(data: gpt.Dataset, count: int, parent: Path) -> Path:
 
 def as_at_start(cfg: gpt.Config, folder: Path, run: Path) -> Path:
     """The data that this run began with. Its shards decide its order of batches, so it cannot take later ones."""
-    log = run.with_name(f"{run.name}.txt")
-    began_with = read_log(log).data if log.is_file() else {}
+    began_with = {}
+    with suppress(UserError):
+        began_with = find_logs([run])[-1].data
     count = began_with.get("train_shards", 0)
     if began_with.get("name") != folder.name or count >= len(find_shards(folder, "train")):
         return folder

@@ -70,7 +70,7 @@ def adjust_shards(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Pa
     run = Path(cfg.out_dir, cfg.run_id)
     if cfg.resume and number_in(env, "NNODES", 1) > 1:
         return folder  # Only node 0 knows whether the run has begun, and all nodes must choose alike.
-    if cfg.resume and (run / "run.json").exists():
+    if cfg.resume and any((run / name).exists() for name in ("run.json", "log.txt")):
         return provision.as_at_start(cfg, folder, run)
     if gpus or env.get("TRAIN_SHARDS"):
         provision.top_up(folder, number_in(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))

@@ -111,6 +111,8 @@ class Case:
         self.result = read_result(folder)
         self.claims = _read_claims(folder, self.result)
         self.settings = self.claims.config
+        other = folder / "scripts" / f"{self.claims.environment.code_sha256[:12]}.py"  # If another one scored it.
+        self.script_path = other if other.is_file() else self.script_path
         source = self.script_path.read_bytes()
         self.program: tuple[bytes | str, str] = source, "train_gpt.py"
         if hashlib.sha256(source).hexdigest() != self.claims.environment.code_sha256:

@@ -1,5 +1,6 @@
 """The runs that a user names: by run, by log, by a folder of logs or by an entry's folder."""
 
+import json
 from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
@@ -32,6 +33,8 @@ __all__ = [
     "repeated_seeds",
 ]
 
+INNER_LOG = "log.txt"  # In a run's folder. RUN_ID.txt is its copy.
+
 
 def parse_log(text: str, path: Path) -> RunLog:
     """Of a file that holds several runs, the last that finished."""
@@ -59,7 +62,32 @@ def _runs_in(path: Path) -> list[RunLog]:
     """A run whose disk filled up leaves a link named `moved` in its folder, and goes on where that points."""
     moved = path.with_suffix("") / "moved"
     rescued = moved.resolve().with_name(path.name) if moved.is_dir() else path
-    return read_runs(rescued if rescued.is_file() else path)
+    path = rescued if rescued.is_file() else path
+    beside = read_runs(path) if path.is_file() else []
+    inner = path.with_suffix("") / INNER_LOG
+    if path.suffix != ".txt" or not inner.is_file():
+        return beside
+    own = [replace(run, inner=inner) for run in parse_runs(read_text(inner, errors="replace"), path) if run.launches]
+    return max(beside, own, key=lambda runs: _fitness(runs, inner.parent))
+
+
+def _fitness(runs: list[RunLog], folder: Path) -> tuple[bool, bool, bool]:
+    """Either of a run's two logs may be lost, cut or replaced. The better one has the result that the folder has."""
+    result = {}
+    with suppress(OSError, ValueError, TypeError, UserError):
+        result = dict(json.loads(read_text(folder / "result.json")))
+    is_own = any(
+        run.shows_training and run.finished and run.result.get("val_bpb") == result.get("val_bpb") for run in runs
+    )
+    return is_own, any(run.finished for run in runs) and bool(result), bool(runs)
+
+
+def _is_run(folder: Path) -> bool:
+    return (folder / INNER_LOG).is_file() and any((folder / name).is_file() for name in ("run.json", "result.json"))
+
+
+def _log_beside(folder: Path) -> Path:
+    return folder.with_name(folder.name + ".txt")
 
 
 def logs_in(folder: Path) -> list[RunLog]:
@@ -68,20 +96,21 @@ def logs_in(folder: Path) -> list[RunLog]:
         return runs
     for place in (folder, folder / "logs"):
         files = [path for path in sorted(place.glob("*")) if path.suffix.lower() in LOG_SUFFIXES and path.is_file()]
-        if runs := [run for path in files for run in _runs_in(path)]:
+        files += [_log_beside(inner.parent) for inner in place.glob(f"*/{INNER_LOG}") if _is_run(inner.parent)]
+        if runs := [run for path in sorted(set(files)) for run in _runs_in(path)]:
             return runs
     return []
 
 
 def _logs_at(path: Path) -> list[RunLog]:
-    if path.name in ("result.json", "metrics.jsonl"):
+    if path.name in ("result.json", "metrics.jsonl") or (path.name == INNER_LOG and _is_run(path.parent)):
         path = path.parent
     if path.name in ("", ".."):
         path = path.resolve()
-    beside = path.with_name(path.name + ".txt") if path.name else path
-    if not path.is_file() and beside.is_file():
+    beside = _log_beside(path) if path.name else path
+    if not path.is_file() and (beside.is_file() or _is_run(path)):
         path = beside
-    if not path.exists():
+    if not (path.exists() or _is_run(path.with_suffix(""))):
         raise UserError(f"{path} does not exist. Name a run (OUT_DIR/RUN_ID), a log, or a folder of logs.")
     if path.is_dir():
         logs = logs_in(path)

@@ -91,6 +91,13 @@ def _trains(launch: Sequence[Line]) -> bool:
     )
 
 
+def _builds(launch: Sequence[Line]) -> bool:
+    """Whether it had a part in the model, as one that only scored it has not. TRAIN_LOG_EVERY=0 hides steps."""
+    return not any(line.text.startswith("evaluation_attempt:") for line in launch) or any(
+        line.text.startswith(("trained:", "export_pass:")) for line in launch
+    )
+
+
 def _checked_result(lines: Sequence[Line], path: Path) -> dict[str, Any]:
     result = _json_line(lines, "result")
     if result.get("format_version", RESULT_VERSION) != RESULT_VERSION:
@@ -115,7 +122,7 @@ def _own_run(launches: Sequence[Sequence[Line]], path: Path) -> RunLog:
     return replace(
         log,
         config=_json_line(lines, "config") or log.config,
-        launches=[_json_line(launch, "environment") for launch in launches],
+        launches=[_json_line(launch, "environment") for launch in (*filter(_builds, launches[:-1]), launches[-1])],
         data=data,
         result=result,
         val_tokens=data.get("val_tokens") or log.val_tokens,
@@ -126,6 +133,7 @@ def _own_run(launches: Sequence[Sequence[Line]], path: Path) -> RunLog:
         processes=trained_on.get("processes"),
         train_shards=data.get("train_shards"),
         attempts=attempts or 1,
+        shows_training=any(line.text.startswith("trained:") for line in lines),
     )
 
 

@@ -26,7 +26,7 @@ class RunLog:
 
     path: Path
     config: dict[str, Any]
-    launches: list[dict[str, Any]]  # The machine and code of each start. Like the next two, only in our own logs.
+    launches: list[dict[str, Any]]  # Of each start that led to the score. Like the next two, only in our logs.
     data: dict[str, Any]
     result: dict[str, Any]
     curve: list[dict[str, Any]]  # The step lines, in the form of metrics.jsonl's events.
@@ -49,6 +49,8 @@ class RunLog:
     train_shards: int | None = None
     attempts: int = 1  # How often the final evaluation was begun.
     part: int = 0  # Its place, from 1, in a file that holds several runs.
+    shows_training: bool = True  # False if ours lacks the end of its training.
+    inner: Path | None = None  # The log in the run's folder, if that was read.
     varying: frozenset[str] = frozenset()  # What differs between the seeds of its entry without making two entries.
 
     @property
@@ -79,6 +81,11 @@ class RunLog:
     def folder(self) -> Path:
         """Where train_gpt.py keeps the run's other files."""
         return self.path.with_suffix("")
+
+    @property
+    def file(self) -> Path:
+        """What was read. `path` is the log's name beside its run's folder, and the folder has it too."""
+        return self.inner or self.path
 
     @property
     def finished(self) -> bool:

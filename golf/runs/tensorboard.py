@@ -57,7 +57,7 @@ class Export:
             self._scalars(step, {f"{section}/{key}": value for key, value in event.items() if key != "step"})
 
     def update(self) -> None:
-        log = read_log(self.log.path)  # Before the events, so that a finished run's are all there.
+        log = read_log(self.log.file)  # Before the events, so that a finished run's are all there.
         first = self.last_step < 0 and not self.offset
         events, self.offset = read_from(log.folder / "metrics.jsonl", self.offset)
         for event in surviving(events) if events or not first else run_events(log):

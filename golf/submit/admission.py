@@ -30,6 +30,8 @@ def _check_run(log: RunLog) -> None:
         raise UserError(f"{log.path} was resumed with an edited script, so no one file gives its score. Run it again.")
     if log.config.get("start_from"):
         raise UserError(f"{log.path} began with START_FROM, so it does not show the training. Name the run that does.")
+    if not log.shows_training:
+        raise UserError(f"{log.path} has lost its training. Put the run's first log back as {log.folder / 'log.txt'}.")
 
 
 def _check_overlaps(log: RunLog) -> None:
@@ -74,6 +76,12 @@ def _was_rescued(log: RunLog, logs: Sequence[RunLog]) -> bool:
     """A run that moved to a rescue folder leaves the start of its log behind, not always with a link."""
     twins = [other for other in logs if other.path.name == log.path.name and other.seed == log.seed]
     return not log.finished and any(other.finished for other in twins)
+
+
+def admits(log: RunLog, any_time: bool) -> bool:
+    with suppress(UserError):
+        return bool(admitted([log], any_time))
+    return False
 
 
 def admitted(logs: Sequence[RunLog], any_time: bool) -> list[RunLog]:

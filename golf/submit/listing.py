@@ -52,11 +52,13 @@ class Listing:
 
     def rules(self, knobs: Mapping[str, Any]) -> str:
         learns = knobs.get("ttt_enabled") or knobs.get("mixer_enabled")
-        mixing = ["Mixer.score_tile", "Mixer.observe"] if knobs.get("mixer_enabled") else []
+        mixing = ["corrected_tiles", "Mixer.score_tile", "Mixer.observe"] if knobs.get("mixer_enabled") else []
         rows = {
-            "Causal: a prediction depends only on the artifact and earlier tokens": self._named("GPT.hidden", *mixing),
+            "Causal: a prediction depends only on the artifact and earlier tokens": self._named(
+                "forward_pass", "GPT.hidden", *mixing[2:]
+            ),
             "Normalised: a whole distribution exists before its target is seen": self._named(
-                "token_losses", *mixing[:1]
+                "token_losses", *mixing[:2]
             ),
             "Score, then update: a loss is final before anything learns from its target": (
                 self._learning(knobs) if learns else ["No setting learns from the validation text"]

@@ -37,6 +37,7 @@ from golf.submit.baseline import comparison
 from golf.submit.listing import Listing
 from golf.submit.pages import readme
 from golf.submit.rerun import requirements
+from golf.submit.scorings import best_entry
 from golf.submit.verify import as_rows, report, verify
 
 FORMAT_VERSION = 1
@@ -93,7 +94,7 @@ def _fill(draft: Path, folder: Path, logs: Sequence[RunLog], claims: dict[str, A
     if source := admission.source_that_ran(logs, script):
         shutil.copyfile(source, draft / "train_gpt.source.py")
     for log in logs:
-        shutil.copyfile(log.path, draft / f"train_seed{log.seed}.log")
+        shutil.copyfile(log.file, draft / f"train_seed{log.seed}.log")
     readable = draft / ("train_gpt.source.py" if source else "train_gpt.py")
     listing = None if is_packed(readable.read_bytes()) else Listing(readable)
     pages = {
@@ -181,7 +182,11 @@ def _print_data_hint(log: RunLog, folder: Path) -> None:
 
 
 def run(args: argparse.Namespace) -> int:
-    logs = admission.admitted(find_logs(args.runs), any_time=args.non_record)
+    latest = find_logs(args.runs)
+    logs = best_entry(latest, any_time=args.non_record)
+    for log in logs:
+        if log not in latest:
+            print(f"warning: the latest score fits no record, so this takes {log.folder}.", file=sys.stderr)
     reasons = list(admission.non_record_reasons(logs)) or (["its author filed it as one"] if args.non_record else [])
     claims = submission(logs, args, reasons)
     folder = _folder(args, claims["track"])

@@ -1,4 +1,4 @@
-"""A finished run cannot be spoiled. Whatever befalls its folder, RESUME=1 gives the same model and score, or refuses."""
+"""Whatever befalls a finished run's folder, RESUME=1 gives the same model and score, or refuses."""
 
 import itertools
 import os

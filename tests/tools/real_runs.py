@@ -5,12 +5,14 @@ import shutil
 
 from support import train
 
+SETTINGS = {"VAL_LOSS_EVERY": 6, "ITERATIONS": 20, "ADAM_WD": 0.01}
+
 
 @functools.cache
 def _trained(dataset):
     out_dir = dataset.parent / "three_seeds"
     for seed in (1, 2, 3):
-        train(dataset, out_dir, SEED=seed, RUN_ID=f"tiny_seed{seed}", VAL_LOSS_EVERY=6, ITERATIONS=20, ADAM_WD=0.01)
+        train(dataset, out_dir, SEED=seed, RUN_ID=f"tiny_seed{seed}", **SETTINGS)
     return out_dir
 
 

@@ -18,7 +18,7 @@ REHEARSE = "def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:\n"
 NO_REHEARSAL = (REHEARSE, REHEARSE + "    return Rehearsal({}, 0.0, 0.0)\n")
 
 KNOBS = "    # Optimiser\n"
-LOSS = "    return cross_entropy(model.logits(hidden), targets, model.cfg.logit_softcap)\n"
+LOSS = "    return model.ops.loss(logits, last_positions(batch.targets, how.last), model.cfg.logit_softcap)\n"
 MLP = "        return context.ops.mlp(x, self.up, self.down, self.activation, self.slope, scale)\n"
 MLP_INIT = "        self.slope = cfg.negative_slope\n"
 ACTIVATION = '    hidden = F.silu(z) if activation == "silu" else F.leaky_relu(z, slope)\n'
@@ -28,9 +28,10 @@ CLOSE = "        return self.nats\n"
 STREAM_STRIDE = "            return context, max(1, context // 4), Pass()\n"
 SGD_SCORE = "            self.frozen.score_windows(card, chunk[world.rank :: world.size])\n"
 LORA_PREDICT = "        prediction = self.predict(adapted, window_batch(adapted, card.tokens, windows, rows, length))\n"
-MIXER_FOLLOWERS = "        followers = self.tokens[s + 1] * found\n"
+MIXER_FOLLOWERS = "self.inputs[(s + 1).minimum(t[:, None])]"
+MIXER_TALLIES = "log_p, self.inputs[t])"
 MIXER_LOOKUP = "context + torch.where(self.in_store, start, t))"
-MIXER_LOSS = "        return -log_q.gather(1, targets)[:, 0]\n"
+MIXER_LOSS = "        self.nats[where] = -log_q.gather(1, targets[:, None])[:, 0]\n"
 BYTES = (
     "        return self.base_bytes[tokens[1:]] + (self.leading_space[tokens[1:]] & ~self.is_boundary[tokens[:-1]])\n"
 )
@@ -49,8 +50,8 @@ def lines(anchor, *texts):
     return anchor, "".join(anchor if text is ... else f"{indent}{text}\n" for text in texts)
 
 
-NATS = "nats = cross_entropy(model.logits(hidden), targets, model.cfg.logit_softcap)"
-LOGITS = "logits, cap = model.logits(hidden), model.cfg.logit_softcap"
+LOGITS = "targets, cap = last_positions(batch.targets, how.last), model.cfg.logit_softcap"
+NATS = f"{LOGITS}; nats = cross_entropy(logits, targets, cap)"
 SEEN = "seen = torch.stack([F.pad(batch.inputs, (k, 0), value=-2)[:, : batch.inputs.size(1)] for k in range(64)], -1)"
 LORA_STEP = (
     "    batch = window_batch(adapted, card.tokens, windows, rows, length)",
@@ -92,15 +93,15 @@ EDITS = {
     "sgd_learns_first": Edit(
         [lines(SGD_SCORE, "self.learn(card.tokens, chunk[0].first, chunk[-1].end, sgd)", ...)], SGD, "ending odds"
     ),
-    "mixer_off_by_one": Edit([lines(
-        MIXER_FOLLOWERS, ..., "tallies = tallies + torch.cat([p, came, -log_p * came], 1).unflatten(1, (3, -1))"
-    )], MIXER, "ending odds"),
-    "store_sees_target": Edit([(MIXER_LOOKUP, MIXER_LOOKUP[:-1] + ", right=True)")], MIXER, "ending odds"),
+    "mixer_off_by_one": Edit([(MIXER_TALLIES, "log_p, self.inputs.roll(-1)[t])")], MIXER, "ending odds"),
+    "store_sees_target": Edit(
+        [(MIXER_LOOKUP, MIXER_LOOKUP[:-1] + ", right=True)"), (MIXER_FOLLOWERS, "self.inputs.roll(-1)[s]")],
+        MIXER, "ending odds",
+    ),
     "better_of_two_in_the_last_stage": Edit([lines(
-        MIXER_LOSS,
-        "if positions[0] >= self.stages[-1].start:",
-        "    log_q = torch.maximum(log_q, log_p)",
-        ...,
+        MIXER_LOSS, ...,
+        "if positions[0] >= self.stages.ranges[-1].start:",
+        "    self.nats[where] = self.nats[where].minimum(self.unmixed[where])",
     )], MIXER, "ending odds"),
     # The model sees ahead, though not on random weights or random tokens.
     "leak_of_trained_weights": Edit([

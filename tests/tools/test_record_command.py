@@ -183,6 +183,7 @@ def test_the_baselines_p_value_is_welchs(dataset, runs, capfd):
     assert "being recorded" in refused(capfd, "--baseline", "runs")
     assert "not comparable" in refused(capfd, "--published", 3)
     (base / "tiny_seed3.txt").unlink()
+    shutil.rmtree(base / "tiny_seed3")
     for path in base.glob("*.txt"):
         edit(path, '"matrix_lr": 0.025', '"matrix_lr": 0.03')
     folder, claims = record(capfd, "--baseline", base)

@@ -164,6 +164,17 @@ RECIPES: dict[str, Json] = {
         "gptq_calibration_batches": 32, "eval_seq_len": 256, "train_log_every": 50,
     },
 }
+TINY: Json = {  # SIZE=tiny puts each of these in place of a recipe's, unless the recipe has that part off.
+    "num_layers": 4, "model_dim": 96, "num_heads": 2, "num_kv_heads": 1, "ve_layers": (2, 3), "ve_dim": 32,
+    "bigram_dim": 32, "window_attn_layers": (1, 3), "window_attn_size": 32, "loop_start": 1, "loop_end": 1,
+    "parallel_start_layer": 3, "dense_sources": (0, 2), "train_batch_tokens": 1024, "train_seq_len": 64,
+    "train_seq_len_long": 128, "train_row_len": 128, "train_seq_schedule": ("16@0.1", "32@0.7"), "iterations": 100,
+    "max_wallclock_seconds": 20.0, "warmup_steps": 1, "warmdown_iters": 50, "muon_momentum_warmup_start": 0.85,
+    "muon_momentum_warmup_steps": 300, "ema_decay": 0.9, "swa_every": 2, "gptq_reserve_ms": 3000,
+    "gptq_calibration_batches": 4, "eval_seq_len": 64, "eval_stride": 32, "ttt_chunk_tokens": 1024,
+    "ttt_chunk_size": 32, "ttt_lora_rank": 8, "ttt_lora_alpha": 16.0, "ttt_lora_lr": 1e-3, "mixer_candidates": 32,
+    "mixer_learn_at": (512, 2048), "train_log_every": 25,
+}
 # fmt: on
 MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 
@@ -180,10 +191,13 @@ def window_by_default(cls: Any) -> Any:
 class Config:
     # Run
     recipe: str = maths_knob("window", choices=tuple(RECIPES))  # The set of defaults that other variables override.
+    size: str = maths_knob("full", choices=("full", "tiny"))  # `tiny` shrinks the recipe to seconds on a CPU.
     seed: int = maths_knob(1337, low=0)  # Decides the initial weights and the order of the data.
     run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
     out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
     start_from: str = maths_knob("")  # A weights.pt to export and score, or a model.bin to score.
+    stop_after: str = local_knob("score", choices=("score", "train"))  # After `train`, RESUME=1 exports and scores.
+    price_per_hour: float = local_knob(0.0, low=0)  # Of this machine, for the cost that a run gives at its end.
     train_log_every: int = local_knob(500, low=0, needs="!start_from")  # Steps between loss lines.
     # Steps between plain scores of the averages, off the clock.
     val_loss_every: int = local_knob(4000, low=0, needs="!start_from")
@@ -279,6 +293,9 @@ class Config:
 
     # Schedule
     max_wallclock_seconds: float = maths_knob(600.0, low=0)  # Limit on training plus calibration.
+    emulate_gpus: int = train_knob(0, low=0, high=2**12)  # Keep the clock that so many H100s would, on any machine.
+    # Their time for a step of each phase, as in 81,119. By default it is measured, which takes an H100.
+    emulate_step_ms: tuple[float, ...] = train_knob((), needs="emulate_gpus")
     iterations: int = train_knob(20000, low=0)  # Limit on steps.
     # Throwaway steps per graph; at least 2 when compiling.
     warmup_steps: int = local_knob(20, low=0, high=2**16, needs="!start_from")
@@ -306,6 +323,7 @@ class Config:
     eval_mode: str = eval_knob("sliding", choices=("plain", "sliding", "stream"), needs=WINDOWED)
     eval_seq_len: int = eval_knob(6144, low=2, high=2**20)  # Most keys that a layer sees.
     eval_stride: int = eval_knob(128, low=1, needs=f"{WINDOWED} eval_mode=sliding")  # Distance between sliding windows.
+    val_max_tokens: int = eval_knob(0, low=0)  # Score only so many from the start of the validation text.
     max_eval_seconds: float = eval_knob(600.0, low=0)  # Limit on the final evaluation; adapting stops in time.
     ttt_enabled: bool = eval_knob(False)  # Learn from validation targets after they are scored.
     # All weights along the stream, or adapters by document.
@@ -333,8 +351,10 @@ class Config:
     # Speed and memory
     attention: str = local_knob("auto", choices=("auto", "fa3", "fa2", "torch", "chunked"))  # The back end.
     compile: bool = local_knob(True)  # Use torch.compile; by default only on a GPU.
+    compile_blocks: bool = local_knob(False, needs="!compile")  # Compile only training's blocks, to start sooner.
+    use_mps: bool = local_knob(True)  # On a Mac, use its GPU.
     # Let code that cannot be compiled run between compiled pieces.
-    graph_breaks: bool = local_knob(False, needs="compile")
+    graph_breaks: bool = local_knob(False, needs="compile|compile_blocks")
     compute_dtype: str = local_knob("bfloat16", choices=("bfloat16", "float32"))  # float32 where bfloat16 is emulated.
     # Deal whole shares, or sequences by cost.
     mix_layout: str = local_knob("balanced", choices=("ranks", "balanced"), needs="!start_from")
@@ -377,6 +397,10 @@ class Config:
         return [self.train_row_len or self.train_seq_len] * (self.virtual_gpus - long) + [
             self.train_seq_len_long
         ] * long
+
+    @property
+    def _compiles(self) -> bool:
+        return self.compile or self.compile_blocks
 
     @property
     def _late_qat(self) -> bool:
@@ -456,7 +480,7 @@ class Norm(torch.autograd.Function):
     """RMS norm whose gradient reads its output, which the next product keeps anyway, and not its input too."""
 
     @staticmethod
-    def forward(ctx: Any, x: Tensor, gain: float) -> Tensor:
+    def forward(ctx: Any, x: Tensor, gain: float | Tensor) -> Tensor:
         scale = gain * inverse_rms(x)
         out = (x * scale).to(x.dtype)
         ctx.save_for_backward(out, scale)
@@ -470,10 +494,10 @@ class Norm(torch.autograd.Function):
         return (grads[0] - along * out) * scale.to(out.dtype), None
 
 
-def norm(x: Tensor, gain: float = 1.0) -> Tensor:
+def norm(x: Tensor, gain: float | Tensor = 1.0) -> Tensor:
     if x.dtype == torch.float32:  # torch's own also has second derivatives, and torch 2.11 miscompiles ours here.
         out = F.rms_norm(x, x.shape[-1:], eps=NORM_EPS)
-        return out if gain == 1 else gain * out
+        return gain * out if isinstance(gain, Tensor) or gain != 1 else out
     return Norm.apply(x, gain)
 
 
@@ -578,6 +602,7 @@ class Pass(NamedTuple):
     lookback: int = 0  # A window for every layer; 0 for none.
     last: int = 0  # Give logits for only this many final positions; 0 for all.
     longest: int = 0  # No segment of a row is longer than this; 0 if one may fill it.
+    compiles_blocks: bool = False
 
 
 class Context(NamedTuple):
@@ -660,9 +685,11 @@ class Block(nn.Module):
         self.inject = filled(0, cfg.model_dim)
         self.attn_scale = filled(1, cfg.model_dim)
         self.mlp_scale = filled(1, cfg.model_dim)
-        self.input_scale = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
+        self.input_scale: Any = (layer + 1) ** -0.5 if cfg.ln_scale else 1.0
         if cfg.loop_input_scaled:
             self.input_scale /= layer_route(cfg, looped=True).count(layer) ** 0.5
+        if cfg.compile_blocks:  # As a number, it would give each block a graph of its own.
+            self.register_buffer("input_scale", torch.tensor(vars(self).pop("input_scale")), persistent=False)
         self.layer = layer
         self.opens_lane = 0 < cfg.parallel_start_layer <= layer
         # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
@@ -819,7 +846,8 @@ class GPT(nn.Module):
         x = self.embed(tokens, sequence_start, document_start, self.dtype)
         values = None if self.value_embed is None else self.value_embed(tokens, self.dtype)
         context = Context(x, values, self.rotation[:, : tokens.size(1)], document_start, bounds, how, self.ops, losses)
-        run = functools.partial(checkpoint, run_block, use_reentrant=False) if self.cfg.recompute else run_block
+        run = compiled(run_block, True, self.cfg.graph_breaks) if how.compiles_blocks else run_block
+        run = functools.partial(checkpoint, run, use_reentrant=False) if self.cfg.recompute else run
         route = self.routes[1 if how.looped else 0]
         half = len(route) // 2
         skips: list[Tensor] = []
@@ -1360,6 +1388,7 @@ class Trainer:
         for module in self.scheduled:
             module.value.fill_(getattr(plan, module.field))
         how = Pass(looped=plan.looped, longest=cfg.train_seq_len if cfg.train_row_len else 0)
+        how = how._replace(compiles_blocks=cfg.compile_blocks and not cfg.compile)
         total = self.qat.new_zeros(())
         noted: dict[str, list[Tensor]] = {}
         for batch in batches:
@@ -1396,7 +1425,8 @@ class Loop:
         self.trainer = trainer
         self.plan = plan_step(trainer.job.cfg, trainer.step, trainer.seconds)
         self.upcoming = Prefetch(loader, trainer.cursor, trainer.job.world.lead, interrupts)
-        self.monitor = Monitor(trainer, checkpoints, interrupts)  # This starts the clock.
+        kind = EmulatedMonitor if trainer.job.cfg.emulate_gpus else Monitor
+        self.monitor = kind(trainer, checkpoints, interrupts)  # This starts the clock.
 
     def run(self, validate: Callable[[], float], grid_search: GridSearch) -> str:
         """Returns why it ended: "iterations", "wallclock_cap", "target_val_bpb" or "paused"."""
@@ -1404,7 +1434,7 @@ class Loop:
         monitor = self.monitor
         cfg = self.trainer.job.cfg
         while trainer.step < cfg.iterations:
-            if trainer.step and out_of_time(cfg, trainer.seconds, monitor.pace.slowest()):
+            if trainer.step and monitor.is_out_of_time():
                 return "wallclock_cap"
             seconds = monitor.expected_seconds()  # A GPU's last steps are not yet in `trainer.seconds`.
             plan = plan_step(cfg, trainer.step, seconds)
@@ -1418,7 +1448,7 @@ class Loop:
             if validates and not monitor.interrupted:
                 if validate() <= cfg.target_val_bpb:
                     return "target_val_bpb"
-                monitor.clock.start(trainer.seconds)  # Validation is off the clock.
+                monitor.clock.start(monitor.agreed_seconds)  # Validation is off the clock.
             monitor.save_if_due()
             if monitor.interrupted:
                 return "paused"
@@ -1446,7 +1476,7 @@ class Loop:
 
 
 def complete(run: Run, saved: Json | None) -> Json | None:
-    """A whole run, and its result; None if it is paused. A stage whose file is there already is not repeated."""
+    """A whole run, and its result; None if it stops early. A stage whose file is there already is not repeated."""
     folder = run.folder
     open_log(run)
     if saved:
@@ -1455,6 +1485,9 @@ def complete(run: Run, saved: Json | None) -> Json | None:
     exports = "model.bin" not in folder.whole
     rehearsal = rehearse(run, trains, exports)
     if trains and not train(run, rehearsal):
+        return None
+    if run.job.cfg.stop_after == "train":
+        stop_after_training(run, rehearsal)
         return None
     if exports:
         export(run, folder.load("weights.pt"), rehearsal)
@@ -2150,7 +2183,7 @@ def corrected_tiles(
 
 
 def tile_size(device: torch.device) -> int:
-    return 32 if device.type == "cpu" else 4096  # A larger one takes more arithmetic and fewer launches.
+    return 4096 if device.type == "cuda" else 32  # A larger one takes more arithmetic and fewer launches.
 
 
 class CorrectedStages(Stages):
@@ -2277,7 +2310,7 @@ def target_losses(job: Job, model: GPT, tokens: np.ndarray, mode: str) -> Tensor
 
 
 def summed_score(losses: Tensor, data: Dataset, mode: str, seconds: float) -> Score:
-    nats = losses.sum(dtype=torch.float64).item()
+    nats = losses.cpu().sum(dtype=torch.float64).item()
     need(math.isfinite(nats), f"the {mode} evaluation's loss is not finite. Lower the learning rate that led to it.")
     return Score(nats / len(losses), bits_per_byte(nats, data.val_bytes), seconds, losses)
 
@@ -3173,9 +3206,11 @@ class Exporter:
         )
         self.coders: dict[str, Coder] = {}
         mine = self.names[job.world.rank :: job.world.size]
+        device = job.world.exact_device
         for name in mine:
-            matrix = weights[name].flatten(0, -2).to(job.world.device)  # A stack is rounded as one tall matrix.
-            self.coders[name] = self.method(matrix, curvature.pop(name, None), levels[name])
+            matrix = weights[name].flatten(0, -2).to(device)  # A stack is rounded as one tall matrix.
+            sides = [side.to(device) for side in curvature.pop(name, ())]
+            self.coders[name] = self.method(matrix, sides, levels[name])
             job.log.progress("factorising", len(self.coders) / len(mine))
         self.offset = self._mean_offset()
 
@@ -3267,6 +3302,7 @@ def bits_per_weight(model: GPT, budget: int) -> float:
 def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
     """What a saved model carries: its shape, and the lengths it was made for as defaults for START_FROM."""
     names = ["recipe", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride", *knob_names("model")]
+    names += ["size"] * (cfg.size != "full")
     return {
         "config": {name: getattr(cfg, name) for name in names},
         "tokenizer": {"name": tokenizer.name, "sha256": tokenizer.sha256, "bos_id": tokenizer.bos_id},
@@ -3438,7 +3474,7 @@ def probe_backend(name: str, cfg: Config, device: torch.device) -> str:
     bounds = document_bounds(torch.arange(320, device=device).view(2, 160) % 50, 7)
     try:
         attend = BACKENDS[name]()
-        if cfg.compile and name != "chunked":  # Some builds run but cannot be traced.
+        if cfg._compiles and name != "chunked":  # Some builds run but cannot be traced.
             attend = torch.compile(attend, backend="aot_eager", fullgraph=True, dynamic=False)
         segmented = cfg.doc_mask or cfg.train_row_len or packs_sequences(replace(cfg, attention=name))
         for window, marks in itertools.product((0, 3), (None, bounds) if segmented else (None,)):
@@ -3779,7 +3815,7 @@ KERNELS: dict[str, Callable[..., Any]] = {
     "qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp, "loss": fused_loss,
 }  # fmt: skip
 # For each kernel, `plain_digest` of the code that it was written for. Once it has your edit too, put the new one here.
-WRITTEN_FOR = {"qkv": "36f27d07", "heads": "cf92e51f", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7"}
+WRITTEN_FOR = {"qkv": "36f27d07", "heads": "029ba4fc", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7"}
 
 
 def code_outline(value: Any) -> Any:
@@ -3928,7 +3964,7 @@ def choose_kernels(job: Job) -> list[str]:
     for name in chosen:
         fault = max(world.gather_objects(probe_kernel(name, cfg, world.device)))
         need(not fault, f"the {name} kernel does not work here: {fault}. Unset KERNELS and FUSED_MLP.")
-    if cfg.kernels == "auto" and cfg.compile and world.device.type == "cuda":
+    if cfg.kernels == "auto" and cfg._compiles and world.device.type == "cuda":
         with job.log.timed("kernel_trials"):
             undecided = [name for name in KERNELS if name != "mlp" or cfg.fused_mlp is None]
             chosen += [name for name in undecided if is_current(job, name) and wins_trial(job, name)]
@@ -4178,9 +4214,10 @@ def find_data(cfg: Config) -> Path:
     """DATA_PATH, or what the settings ask for in data/datasets: here, or above the script, as for a record's."""
     if cfg.data_path:
         return Path(cfg.data_path)
-    names = RECIPE_DATA[cfg.recipe]
+    recipe = "cpu" if cfg.size == "tiny" else cfg.recipe
+    names = RECIPE_DATA[recipe]
     names_tokenmonster = cfg.tokenizer_path.endswith(".vocab") or cfg.tokenizer_meta_path
-    hosted_size = cfg.vocab_size in (1024, 4096, 8192) and cfg.recipe != "cpu"
+    hosted_size = cfg.vocab_size in (1024, 4096, 8192) and recipe != "cpu"
     is_caseops = cfg.vocab_size == 8192 and names == (CASEOPS,)
     if cfg.vocab_size == 998 or names_tokenmonster:
         names = (SCYLLA,)
@@ -4258,7 +4295,12 @@ class Dataset:
             f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
         )
         self._check_pairing(cfg, log)
-        self.val_bytes = self._count_bytes(sidecars, log)
+        self.checksum = zlib.crc32(self._fuse(self.val).data)  # Of the whole text, however much is scored.
+        self.is_cut = 0 < cfg.val_max_tokens < len(self.val) - 1
+        whole = len(self.val)
+        if self.is_cut:
+            self.val = self.val[: cfg.val_max_tokens + 1]
+        self.val_bytes = self._count_bytes(sidecars, whole, log)
         if cfg.tokenizer_meta_path:
             log.warn("TOKENIZER_META_PATH is not used: bytes come from the tokenizer. `golf data audit` checks it.")
         unfused = self.val
@@ -4293,18 +4335,18 @@ class Dataset:
         if verdict != "ok":
             log.caution(f"nothing shows that {self.tokenizer.name} wrote these shards: {evidence}.")
 
-    def _count_bytes(self, sidecars: list[Path], log: Log) -> int:
+    def _count_bytes(self, sidecars: list[Path], whole: int, log: Log) -> int:
         total = spelt = int(self.tokenizer.target_bytes(self.val).sum())
         source = self.manifest.get("splits", {}).get("val", {}).get("source_bytes")
         need(sidecars or not self.tokenizer.caseops, f"{self.folder} is not CaseOps data: it has no byte sidecar.")
         if sidecars:
             sizes = np.concatenate([self._read(path) for path in sidecars])
-            need(len(sizes) == len(self.val), f"{sidecars[0]} does not match the validation shards. {REFETCH}")
-            total = int(sizes[1:].sum())
+            need(len(sizes) == whole, f"{sidecars[0]} does not match the validation shards. {REFETCH}")
+            total = int(sizes[1 : len(self.val)].sum())
             if not source and total > 1.01 * spelt:
                 log.caution(f"the sidecar counts {total} bytes, but the tokens spell {spelt}. Run `golf data audit`.")
         need(total > 0, f"the validation shards of {self.folder} hold no text to score.")
-        if source:
+        if source and not self.is_cut:
             log(f"val_bytes:{total} source_bytes:{source}")
             need(total <= 1.001 * source, f"{self.folder} counts {total} validation bytes in {source} bytes of text.")
         return total
@@ -4343,7 +4385,7 @@ class Dataset:
             "train_shards": len(self.train),
             "val_tokens": len(self.val) - 1,
             "val_bytes": self.val_bytes,
-            "fingerprint": digest([self.tokenizer.sha256, shards, zlib.crc32(self.val.data)])[:16],
+            "fingerprint": digest([self.tokenizer.sha256, shards, self.checksum])[:16],
         }
 
 
@@ -4725,7 +4767,7 @@ class World:
     size: int = 1
 
     @classmethod
-    def join(cls, env: Mapping[str, str], timeout: float) -> World:
+    def join(cls, env: Mapping[str, str], timeout: float, use_mps: bool = False) -> World:
         _, local, size = launch_place(env)
         gpus = torch.cuda.device_count() if torch.cuda.is_available() else 0
         need(not gpus or local < gpus, f"this machine has {gpus} GPUs; launch with --nproc_per_node={gpus}.")
@@ -4734,7 +4776,7 @@ class World:
             torch.cuda.set_device(device)
             torch.set_float32_matmul_precision("high")
         if size == 1:
-            return cls(device)
+            return cls(torch.device("mps") if use_mps and torch.backends.mps.is_available() else device)
         # The compiler imports this, and its default arguments would then hold the group for ever. The group's threads
         # would outlive `leave`, and now and then abort the process as it exits.
         importlib.import_module("torch.distributed.nn")
@@ -4751,11 +4793,16 @@ class World:
         """The steps that the host may be ahead of the device."""
         return int(self.device.type == "cuda")
 
+    @property
+    def exact_device(self) -> torch.device:
+        """One that has float64, as Apple's GPU has not."""
+        return torch.device("cpu") if self.device.type == "mps" else self.device
+
     def seed(self, number: int) -> None:
         """Far quicker than torch.manual_seed, which seeds every kind of device."""
         torch.default_generator.manual_seed(number)
-        if self.device.type == "cuda":
-            torch.cuda.manual_seed(number)
+        if self.device.type in ("cuda", "mps"):
+            getattr(torch, self.device.type).manual_seed(number)
 
     def upload(self, values: Any) -> Tensor:
         return send(torch.from_numpy(np.asarray(values)), self.device)
@@ -4848,14 +4895,14 @@ class World:
 
     def now(self) -> float:
         """The time, once the device has done all that was queued."""
-        if self.device.type == "cuda":
-            torch.cuda.synchronize()
+        if self.device.type in ("cuda", "mps"):
+            getattr(torch, self.device.type).synchronize()
         return time.perf_counter()
 
     def stamp(self) -> Any:
         """Mark a moment in the device's queue without waiting for it; see `seconds_between`."""
         if self.device.type != "cuda":
-            return time.perf_counter()
+            return self.now()
         event = torch.cuda.Event(enable_timing=True)
         event.record()
         return event
@@ -4863,7 +4910,7 @@ class World:
 
 def send(tensor: Tensor, device: torch.device) -> Tensor:
     """A plain copy to a GPU would first wait for all its work."""
-    return (tensor.pin_memory() if device.type == "cuda" else tensor).to(device, non_blocking=True)
+    return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def seconds_between(first: Any, second: Any) -> float:
@@ -4886,6 +4933,8 @@ class Log:
         self.cautions: list[str] = []
         self.started: dict[str, tuple[float, float]] = {}
         self.drawn = 0.0
+        self.stage_seconds: dict[str, float] = {}
+        self.marked = time.perf_counter()
 
     def __call__(self, line: str, console: bool = True) -> None:
         if self.silent:
@@ -4970,6 +5019,12 @@ class Log:
             self.drawn = start
         yield
         self(f"off_clock:{phase} seconds:{time.perf_counter() - start:.1f}")
+
+    def mark(self, stage: str) -> None:
+        """The time since the last mark went to this stage of the run."""
+        now = time.perf_counter()
+        self.stage_seconds[stage] = now - self.marked
+        self.marked = now
 
 
 @dataclass(frozen=True)
@@ -5185,7 +5240,7 @@ class Monitor:
         self.agreed_step = trainer.step
         self.losses = deque[float](maxlen=10)
         self.lowest_loss = math.inf  # Of the mean of those.
-        self.saved_at = trainer.seconds
+        self.agreed_seconds = self.saved_at = trainer.seconds  # By this machine's clock.
         self.phases: set[str] = set()
         self.queued: deque[QueuedStep] = deque()
         self.reported: deque[tuple[QueuedStep, Callable[[], np.ndarray]]] = deque()
@@ -5219,15 +5274,25 @@ class Monitor:
         """The time once the steps that are not yet agreed are done."""
         return self.trainer.seconds + (self.trainer.step - self.agreed_step) * self.pace.usual()
 
+    def step_margin(self) -> float:
+        return self.pace.slowest()
+
+    def is_out_of_time(self) -> bool:
+        return out_of_time(self.job.cfg, self.trainer.seconds, self.step_margin())
+
+    def advance(self, seconds: float, plan: Plan | None) -> None:
+        """To this agreed time, after a step with this plan or after other work."""
+        self.agreed_seconds = self.trainer.seconds = seconds
+
     def find_qat_grid(self, search: GridSearch) -> bool:
         """Returns whether the clock had room for the search."""
-        if out_of_time(self.job.cfg, self.expected_seconds(), max(search.seconds, self.pace.slowest())):
+        if out_of_time(self.job.cfg, self.expected_seconds(), max(search.seconds, self.step_margin())):
             return False
         self._settle(0)
         trainer = self.trainer
         before = self.trainer.seconds
         trainer.qat_grid = search.run()
-        trainer.seconds = self.job.world.largest(self.clock.read())
+        self.advance(self.job.world.largest(self.clock.read()), None)
         self.job.log(f"qat_grid: coarseness:{trainer.qat_grid:.4f} on_clock:{1000 * (trainer.seconds - before):.0f}ms")
         return True
 
@@ -5247,17 +5312,17 @@ class Monitor:
     def save_if_due(self) -> None:
         if self._should_save():
             self.checkpoints.save(self.trainer)
-            self.saved_at = self.trainer.seconds
+            self.saved_at = self.agreed_seconds
 
     def _should_save(self) -> bool:
-        due = 0 < self.job.cfg.checkpoint_every_seconds <= self.trainer.seconds - self.saved_at
+        due = 0 < self.job.cfg.checkpoint_every_seconds <= self.agreed_seconds - self.saved_at
         return self.interrupted or (due and not self.writing)
 
     def _near_a_limit(self) -> bool:
         """Whether the decision to take another step needs the exact time."""
         if not self.pace.steps or self.trainer.step == self.job.cfg.iterations:
             return True
-        return out_of_time(self.job.cfg, self.expected_seconds(), 2 * self.pace.slowest())
+        return out_of_time(self.job.cfg, self.expected_seconds(), 2 * self.step_margin())
 
     def _settle(self, lead: int = 0) -> None:
         """Wait for all but the last `lead` steps and report them to the other ranks; then the same for the reports."""
@@ -5276,8 +5341,8 @@ class Monitor:
     def _agree(self, step: QueuedStep, ranks: np.ndarray) -> None:
         """Take in every rank's report of a step. The slowest one's time is the run's."""
         _, grad_norm, weight_norm, _, waited, seconds, interrupted, writing = ranks.max(0).tolist()
-        self.pace.add(step.number, seconds - self.trainer.seconds, waited, ranks[:, 3])
-        self.trainer.seconds = seconds
+        self.pace.add(step.number, seconds - self.agreed_seconds, waited, ranks[:, 3])
+        self.advance(seconds, step.plan)
         self.agreed_step = step.number
         self.interrupted |= interrupted > 0
         self.writing = writing > 0
@@ -5301,6 +5366,31 @@ class Monitor:
             line = step_line(cfg, step.number, seconds, f"train_loss:{loss:.4f}")
             log(" ".join([line, *(f"{name}:{value:.4g}" for name, value in named.items())]))
         log.progress("training", step.plan.progress)
+
+
+class EmulatedMonitor(Monitor):
+    """Its clock adds up a price for each step, so the run is the same on any machine, stalls and all."""
+
+    def price(self, plan: Plan) -> float:
+        return self.prices.get(graph_of(plan), self.step_margin())
+
+    @functools.cached_property
+    def prices(self) -> dict[tuple[Any, ...], float]:
+        cfg = self.job.cfg
+        return {graph_of(plan): ms / 1000 for plan, ms in zip(schedule_phases(cfg), cfg.emulate_step_ms)}
+
+    def expected_seconds(self) -> float:
+        seconds = self.trainer.seconds
+        for step in (*(step for step, _ in self.reported), *self.queued):
+            seconds += self.price(step.plan)
+        return seconds
+
+    def step_margin(self) -> float:
+        return max(self.job.cfg.emulate_step_ms) / 1000
+
+    def advance(self, seconds: float, plan: Plan | None) -> None:
+        self.agreed_seconds = seconds
+        self.trainer.seconds += self.price(plan) if plan else 0
 
 
 def step_line(cfg: Config, step: int, seconds: float, figures: str) -> str:
@@ -5346,6 +5436,14 @@ class Exported(NamedTuple):
     tensors: Sequence[Json] = ()
 
 
+def eval_limit(job: Job) -> float:
+    """MAX_EVAL_SECONDS, or under emulation what it comes to on these H100s. Other machines' times say nothing of it."""
+    cfg = job.cfg
+    if not cfg.emulate_gpus:
+        return cfg.max_eval_seconds
+    return cfg.max_eval_seconds * cfg.emulate_gpus / job.world.size if on_h100s(job.world) else 0.0
+
+
 class Run:
     """What the stages of a run share."""
 
@@ -5387,7 +5485,7 @@ class Run:
 
     def evaluate(self, weights: Weights, mode: str, spent: float = 0.0) -> Score:
         """Earlier passes have `spent` so much of MAX_EVAL_SECONDS."""
-        limit = self.job.cfg.max_eval_seconds
+        limit = eval_limit(self.job)
         set_weights(saved_weights(self.scorer), weights)
         # Only the route that was rehearsed has a graph, and compiling another would take longer than it saves.
         compiles = self.job.cfg.compile and self.loops_enabled == self.rehearsed_loops
@@ -5412,13 +5510,19 @@ def start_trainer(run: Run, rehearsal: Rehearsal, checkpoints: Checkpoints) -> t
     trainer = Trainer(job, run.fresh_model())
     with job.log.timed("compile_and_warmup"):  # Last, so that the clock finds the allocator as a step leaves it.
         step_seconds = warm_up(trainer)
+    if cfg.emulate_gpus:
+        trainer.job = with_prices(run, trainer)
     if state := world.on_leader(checkpoints.load_newest):
         restore(trainer, state)
         job.log(f"resumed step:{trainer.step} train_time:{1000 * trainer.seconds:.0f}ms")
         restarts = ", and most of Muon's momentum began again from zero" if state.get("lacks_momentum") else ""
-        job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
+        if restarts or not cfg.emulate_gpus:  # An emulated clock does not mind.
+            job.log.caution(f"training was stopped and resumed, so it was not one run against the clock{restarts}.")
         run.folder.note(warnings=run.folder.warnings())
     trainer.step_seconds = world.largest(step_seconds or trainer.seconds / max(1, trainer.step))
+    if cfg.emulate_gpus:
+        shares = zip(schedule_phases(cfg).values(), trainer.job.cfg.emulate_step_ms)
+        step_seconds = 1 / sum(1000 * share / ms for share, ms in shares)
     if step_seconds:
         return trainer, min(cfg.iterations, cfg._loop_seconds / step_seconds)
     return trainer, None if cfg.max_wallclock_seconds else cfg.iterations
@@ -5439,7 +5543,9 @@ def train(run: Run, rehearsal: Rehearsal) -> bool:
     checkpoints = Checkpoints(run.job, run.folder.path)
     trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
     warn_of_repeats(run.job, run.data, expected_steps or 0)
+    warn_of_few_gpus(run.job, expected_steps or math.inf)
     graphs = graphs_compiled()
+    run.job.log.mark("start")
     loop = Loop(trainer, run.loader, checkpoints, run.interrupts)
 
     def validate() -> float:
@@ -5449,6 +5555,7 @@ def train(run: Run, rehearsal: Rehearsal) -> bool:
     with frozen_heap(), saving_on_error(run, loop):
         grid_search = GridSearch(lambda: run.find_grid(trainer.averages.result()), rehearsal.grid_seconds)
         reason = loop.run(validate, grid_search)
+        run.job.log.mark("training")
         checkpoints.finish()
         loop.monitor.pace.report()
         if reason == "paused":
@@ -5491,6 +5598,7 @@ def keep(run: Run, weights: Weights, trained: Trained, cursor: Cursor, qat_grid:
     facts = {"training": trained._asdict(), "cursor": cursor, "qat_grid": qat_grid, "loops_enabled": run.loops_enabled}
     folder.notes |= {"files": {"weights.pt": {"sha256": "", "script": sha256(SOURCE)}}, "warnings": folder.warnings()}
     folder.notes.pop("export", None)
+    facts["trained_on"] = None if run.job.cfg.start_from else describe_machine(run.job.world, SOURCE)
     state = run.description | {"weights": weights, "qat_grid": qat_grid, "notes": folder.notes | facts}
     folder.store_stage("weights.pt", lambda: state_bytes("golf-weights", state), **facts)
     run.interrupts.unsaved = False
@@ -5506,20 +5614,43 @@ def trained_grid(run: Run) -> float | None:
     return grid["coarseness"] if fits else None
 
 
-def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
-    """Calibrate on what is left of the clock, score the floats, and write model.bin."""
+def run_calibration(run: Run, weights: Weights, rehearsal: Rehearsal) -> tuple[Curvature, float]:
+    """The curvature and its seconds, on what is left of the clock; or those that STOP_AFTER=train kept."""
     job = run.job
     cfg = run.job.cfg
     notes = run.folder.notes
-    trained = Trained(**notes["training"])
-    curvature = Curvature()
-    seconds = 0.0
+    if not cfg._calibrates:
+        return {}, 0.0
+    if kept := job.world.on_leader(run.folder.kept_calibration):
+        return copied_to(job.world.device, kept["curvature"]), kept["seconds"]
     set_weights(saved_weights(run.scorer), weights)
-    if cfg._calibrates:
-        left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - trained.loop_seconds)
-        allowed = left if cfg.max_wallclock_seconds else math.inf
-        cursor = tuple(notes["cursor"])
-        curvature, seconds = calibrate(job, run.scorer, run.loader, cursor, allowed, rehearsal.microbatch_seconds)
+    left = min(cfg.gptq_reserve_ms / 1000, cfg.max_wallclock_seconds - notes["training"]["loop_seconds"])
+    allowed = left if cfg.max_wallclock_seconds and not cfg.emulate_gpus else math.inf
+    cursor = tuple(notes["cursor"])
+    curvature, seconds = calibrate(job, run.scorer, run.loader, cursor, allowed, rehearsal.microbatch_seconds)
+    if cfg.emulate_gpus:
+        seconds = min(left, CALIBRATION_SECONDS * cfg.gptq_calibration_batches / cfg.emulate_gpus)
+    return curvature, seconds
+
+
+def stop_after_training(run: Run, rehearsal: Rehearsal) -> None:
+    """Calibration is on training's clock, so it is done on this machine and kept for the next."""
+    folder = run.folder
+    if "model.bin" not in folder.whole:
+        curvature, seconds = run_calibration(run, folder.load("weights.pt"), rehearsal)
+        state = {"curvature": curvature, "seconds": seconds, "of": folder.notes["files"]["weights.pt"]["sha256"]}
+        folder.store("curvature.pt", lambda: state_bytes("golf-curvature", host_copy(state)))
+    folder.note(warnings=folder.warnings())
+    run.job.log(f"stopped after training. To export and score {folder.path}, here or on another machine:")
+    run.job.log(f"  {run.interrupts.way_back()}")
+
+
+def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
+    """Calibrate, score the floats, and write model.bin."""
+    job = run.job
+    cfg = run.job.cfg
+    trained = Trained(**run.folder.notes["training"])
+    curvature, seconds = run_calibration(run, weights, rehearsal)
     float_bpb = run.validate(weights, trained.steps, trained.loop_seconds)
     with job.log.timed("export"):
         exporter = Exporter(job, weights, run.levels, curvature, run.description)
@@ -5533,7 +5664,9 @@ def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
             line = f"tensor:{name} bytes:{size} bits_per_weight:{8 * size / weight.numel():.3f}"
             job.log(line if damage is None else f"{line} damage:{damage:.2e}", console=False)
     facts = Exported(float_bpb, seconds, tensors)._asdict()
-    run.folder.store_stage("model.bin", lambda: artifact, export=facts, float_seq_len=cfg.eval_seq_len)
+    scored_at = {"float_seq_len": cfg.eval_seq_len, "float_cut": cfg.val_max_tokens}
+    run.folder.store_stage("model.bin", lambda: artifact, export=facts, **scored_at)
+    job.log.mark("export")
 
 
 def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
@@ -5547,10 +5680,13 @@ def score(run: Run, weights: Weights, rehearsal: Rehearsal) -> Json:
     log(f"Code size: {len(SOURCE)} bytes")
     log(f"Total submission size {cfg.export}: {len(SOURCE) + size} bytes")
     scores = score_modes(run, weights)
+    log.mark("evaluation")
     attempts[-1]["val_bpb"] = scores[-1].bpb
     run.folder.note(evaluations=attempts)
     result = summarise(run, scores, size)
     review_result(job, result)
+    if run.data.is_cut:
+        log.caution(f"this score is of the first {cfg.val_max_tokens} validation tokens alone (VAL_MAX_TOKENS).")
     result |= {"probes": rehearsal.probes, "evaluations": attempts, "warnings": run.folder.warnings()}
     log(f"result:{json.dumps({key: result[key] for key in result if key != 'tensors'})}", console=False)
     report(log, result)
@@ -5612,13 +5748,17 @@ def summarise(run: Run, scores: list[Score], model_bytes: int) -> Json:
         "bits_per_weight": bits_per_weight(run.scorer, model_bytes),
         "resumes": notes["resumes"],
         "overlaps": notes["overlaps"],
+        "val_max_tokens": cfg.val_max_tokens if run.data.is_cut else None,
+        "emulated": notes.get("emulated"),
+        "trained_on": notes.get("trained_on"),
+        "stage_seconds": dict(run.job.log.stage_seconds),
         **trained._asdict(),
         **exported._asdict(),
         "tokens_seen": seen,
         "verdict": {
             "size": total_bytes <= cfg.artifact_bytes,
             "train_time": train_seconds <= (cfg.max_wallclock_seconds or math.inf),
-            "eval_time": all_seconds <= (cfg.max_eval_seconds or math.inf),
+            "eval_time": all_seconds <= (eval_limit(run.job) or math.inf),
         },
     }
 
@@ -5635,6 +5775,13 @@ def report(log: Log, result: Json) -> None:
     log(f"verdict: {' '.join(verdicts)} val_tokens:{result['val_tokens']} val_bytes:{result['val_bytes']}")
     # Some harnesses read the last line with the starter script's label, whatever the codec.
     log(f"final_int8_zlib_roundtrip_exact val_loss:{result['val_loss']:.8f} val_bpb:{result['val_bpb']:.8f}")
+
+
+def bill(stage_seconds: Mapping[str, float], price_per_hour: float) -> str:
+    total = sum(stage_seconds.values())
+    stages = ", ".join(f"{stage} {seconds / 60:.1f}" for stage, seconds in stage_seconds.items())
+    cost = f"; ${total / 3600 * price_per_hour:.2f} at ${price_per_hour:g} an hour" if price_per_hour else ""
+    return f"this launch took {total / 60:.1f} minutes ({stages}){cost}"
 
 
 def conclusion(result: Json, folder: Path) -> str:
@@ -5821,10 +5968,40 @@ def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
     saved: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored or {}).items()}
     shape = {name: saved.get(name, base[name]) for name in knob_names("model")} if stored else {}
     recipe = (base | saved | given)["recipe"]
-    values: Json = RECIPES.get(recipe, {}) | saved | given | shape
+    values: Json = sized_recipe(recipe, (base | saved | given)["size"]) | saved | given | shape
     if "warmdown_iters" in given and "warmdown_frac" not in given:
         values["warmdown_frac"] = 0.0
-    return base | derived_defaults(base | values, values.get("compile")) | values
+    values = base | derived_defaults(base | values, values.get("compile")) | values
+    return values | whole_rows(values)
+
+
+def sized_recipe(name: str, size: str) -> Json:
+    recipe = RECIPES.get(name, {})
+    if size != "tiny":
+        return recipe
+    full = base_knobs() | recipe
+    return recipe | {knob: TINY[knob] for knob in TINY if full[knob]} | {"val_max_tokens": 4096, "compile": False}
+
+
+def whole_rows(values: Json) -> Json:
+    """For a batch that the shares cannot split: the most whole rows that it holds, and shares that suit those."""
+    tokens, shares, length = values["train_batch_tokens"], values["virtual_gpus"], values["train_seq_len"]
+    long = values["num_gpus_long"] if values["train_seq_len_long"] else 0
+    row = values["train_row_len"] or length
+    block = math.lcm(*[row] * (long < shares), *[values["train_seq_len_long"]] * (long > 0))
+    if (
+        values["start_from"]
+        or min(tokens // max(1, length), shares, length, block) < 1
+        or tokens % (shares * block) == 0
+    ):
+        return {}  # It fits, or `check_config` will say what is wrong.
+    if tokens < block:
+        tokens -= tokens % length
+        row_len = values["train_row_len"] and tokens
+        return {"train_batch_tokens": tokens, "train_row_len": row_len, "virtual_gpus": 1, "num_gpus_long": 0}
+    count = tokens // block
+    fewer = count if long else math.gcd(count, shares)
+    return {"train_batch_tokens": count * block, "virtual_gpus": fewer, "num_gpus_long": round(long * fewer / shares)}
 
 
 def native_dtype() -> str:
@@ -5836,13 +6013,14 @@ def native_dtype() -> str:
 
 def derived_defaults(values: Json, compiles: bool | None) -> Json:
     """Defaults that follow the machine or another knob."""
-    compiles = torch.cuda.is_available() if compiles is None else compiles
+    compiles = torch.cuda.is_available() and not values["compile_blocks"] if compiles is None else compiles
+    is_short = 0 < values["max_wallclock_seconds"] <= 600 and not values["emulate_gpus"]
     return {
         "compile": compiles,
         "compute_dtype": native_dtype(),
-        "run_id": f"{values['recipe']}_s{values['seed']}",
+        "run_id": f"{values['recipe']}{'_tiny' * (values['size'] == 'tiny')}_s{values['seed']}",
         "embed_wd": values["adam_wd"],
-        "checkpoint_every_seconds": 0.0 if 0 < values["max_wallclock_seconds"] <= 600 else 300.0,
+        "checkpoint_every_seconds": 0.0 if is_short else 300.0,
         "dist_timeout_seconds": 900.0 if compiles else 300.0,
     }
 
@@ -5956,6 +6134,9 @@ def check_run(cfg: Config) -> None:
     long = cfg.num_gpus_long if cfg.train_seq_len_long else 0
     need(long <= cfg.virtual_gpus, f"NUM_GPUS_LONG={long} must be at most VIRTUAL_GPUS={cfg.virtual_gpus}.")
     check_lengths(cfg)
+    need(cfg.train_batch_tokens >= cfg.train_seq_len, "TRAIN_BATCH_TOKENS must be at least TRAIN_SEQ_LEN.")
+    need(cfg.max_wallclock_seconds or not cfg.emulate_gpus, "EMULATE_GPUS needs MAX_WALLCLOCK_SECONDS above 0.")
+    need(all(0 < ms < math.inf for ms in cfg.emulate_step_ms), "EMULATE_STEP_MS must list times above 0.")
     unit = cfg.virtual_gpus * math.lcm(*cfg._share_lengths)
     need(
         cfg.train_batch_tokens % unit == 0,
@@ -6039,7 +6220,9 @@ def report_settings(env: Mapping[str, str], cfg: Config, log: Log) -> None:
         log.warn(warning)
     groups: dict[str, list[str]] = {}
     for name, value in given.items():
-        if value != getattr(cfg, name):
+        if value != getattr(cfg, name) and not cfg.start_from:
+            log.warn(f"{name.upper()}={value} is run as {getattr(cfg, name)}, so that a step holds whole rows.")
+        elif value != getattr(cfg, name):
             groups.setdefault("START_FROM's file sets the model", []).append(name)
         elif value and (reason := why_inert(cfg, name)):  # To turn off is no mistake.
             groups.setdefault(reason, []).append(name)
@@ -6115,7 +6298,7 @@ def probe_normalisation(job: Job, model: GPT) -> None:
     cfg = job.cfg
     ids = np.random.default_rng(0).permutation(cfg.vocab_size)
     text = np.array([max(0, model.bos_id), ids[0], ids[-1], ids[0]])
-    ids = np.unique(np.r_[text, ids[: 1024 if job.world.device.type == "cpu" else None]])
+    ids = np.unique(np.r_[text, ids[: None if job.world.device.type == "cuda" else 1024]])
     excess = torch.zeros(len(text), device=job.world.device)
     gap = 0.0
     for some in np.array_split(ids, math.ceil(len(ids) / 1024)):
@@ -6196,7 +6379,7 @@ def traced(trace: Callable[..., Any], job: Job, model: GPT, *arguments: Any) -> 
 
 def beyond_noise(gap: float, first: Tensor, again: Callable[[], Tensor]) -> float:
     """A GPU's gradients differ a little from one run to the next, and so does whatever learns from them."""
-    return gap - 4 * largest_gap(again(), first) if gap > LEAK_TOLERANCE and first.is_cuda else gap
+    return gap - 4 * largest_gap(again(), first) if gap > LEAK_TOLERANCE and not first.is_cpu else gap
 
 
 def measure_leak(job: Job, model: GPT, trace: Any, tokens: np.ndarray, other: np.ndarray, cuts: Iterable[int]) -> float:
@@ -6344,7 +6527,7 @@ def reload_fault(trainer: Trainer, scorer: GPT, plan: Plan) -> str:
 
 def probe_training(run: Run, scorer: GPT) -> dict[str, bool]:
     """A few eager steps, from the first plan to the last. Then: does each kind of file hold all that they changed?"""
-    job = with_knobs(run.job, compile=False)
+    job = uncompiled(run.job)
     trainer = Trainer(job, without_kernels(run.fresh_model()))
     if dead := max(job.world.gather_objects(dead_weights(trainer))):
         job.log.warn(f"no gradient reaches {', '.join(dead)} in {PROBE_STEPS} steps. Unused, or zero times zero?")
@@ -6427,7 +6610,7 @@ def wrong_gradients(job: Job, initial: Weights, bos_id: int) -> list[str]:
     """What this job's form of the model gets wrong on any rank, in any graph, on a whole microbatch."""
     cfg = job.cfg
     # Uncompiled, such a microbatch fits a GPU only if its blocks are run again.
-    eager = with_knobs(job, compile=False, recompute=cfg.recompute or job.world.device.type == "cuda")
+    eager = with_knobs(uncompiled(job), recompute=cfg.recompute or job.world.device.type == "cuda")
     tuned, plain = (Trainer(form, build_model(form, bos_id)) for form in (job, with_kernels(eager, [])))
     wrong: list[str] = []
     for plan in probed_plans(cfg):
@@ -6446,10 +6629,10 @@ def slower_forms(job: Job, wrong_in: Callable[[Job], list[str]]) -> Iterator[tup
     """The forms to fall back on, fastest first, each with the part that it does without."""
     cfg = job.cfg
     kernels = named_kernels(cfg)
-    eager = fit_microbatch(with_knobs(job, compile=False), cfg.micro_batch_tokens)
+    eager = fit_microbatch(uncompiled(job), cfg.micro_batch_tokens)
 
     def fails_alone(name: str) -> bool:
-        faults = job.world.gather_objects(probe_kernel(name, cfg, job.world.device, cfg.compile))
+        faults = job.world.gather_objects(probe_kernel(name, cfg, job.world.device, cfg._compiles))
         return any(faults) or bool(wrong_in(with_kernels(eager, [name])))
 
     faulty = [name for name in kernels if fails_alone(name)]
@@ -6463,7 +6646,7 @@ def slower_forms(job: Job, wrong_in: Callable[[Job], list[str]]) -> Iterator[tup
 
 
 def is_tuned(cfg: Config) -> bool:
-    return cfg.compile or bool(named_kernels(cfg))
+    return cfg._compiles or bool(named_kernels(cfg))
 
 
 def check_tuned_form(run: Run) -> bool:
@@ -6552,7 +6735,7 @@ def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> None:
     cfg = job.cfg
     probe_causality(job, model, len(val))
     projected = {}
-    for mode in reported_modes(cfg):
+    for mode in reported_modes(cfg) if cfg.stop_after == "score" else ["plain"]:
         try:
             projected[mode] = project_evaluation(job, model, val, mode)
         except (MemoryError, RuntimeError) as error:
@@ -6560,7 +6743,7 @@ def rehearse_evaluation(job: Job, model: GPT, val: np.ndarray) -> None:
             need(not (mode in CORRECTIONS and is_out_of_memory(error)), f"the mixer would run out of memory. {advice}")
             raise
     job.log("projected_eval_seconds: " + " ".join(f"{name}:{seconds:.0f}" for name, seconds in projected.items()))
-    if projected[mode := final_mode(cfg)] > (cfg.max_eval_seconds or math.inf):
+    if projected[mode] > (eval_limit(job) or math.inf):
         remedy = "It will stop adapting and mixing early. Lower MIXER_CANDIDATES"
         job.log.warn(
             f"the {mode} evaluation needs about {projected[mode]:.0f} s here, over MAX_EVAL_SECONDS="
@@ -6600,6 +6783,8 @@ def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
     log = run.job.log
     if trains and not run.folder.notes["resumes"]:
         run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
+    if trains and run.job.cfg.emulate_gpus and "emulated" not in run.folder.notes:
+        check_emulation(run.job)
     with log.timed("probes"):
         probes = probe_model(run, trains)
     if trains and is_tuned(run.job.cfg):
@@ -6613,14 +6798,21 @@ def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
             curvature, microbatch_seconds = time_calibration(job, run.scorer) if cfg._calibrates else ({}, 0.0)
             probe_export(job, run.scorer, curvature)
             probes["export"] = True
-        if trains and cfg._late_qat and cfg.max_wallclock_seconds:
+        if trains and cfg._late_qat and cfg.max_wallclock_seconds and not cfg.emulate_gpus:
             start = job.world.now()
             run.find_grid(weights_of(run.scorer))
             grid_seconds = job.world.largest(job.world.now() - start)
         rehearse_evaluation(job, run.scorer, run.data.val)
         words = {name: "ok" if ok else "dead" if name == "gradients" else "failed" for name, ok in probes.items()}
         log("probes: " + " ".join(f"{name}:{word}" for name, word in words.items()))
+    if not trains:
+        log.mark("start")
     return Rehearsal(probes, microbatch_seconds, grid_seconds)
+
+
+def graph_of(plan: Plan) -> tuple[Any, ...]:
+    """Equal for the steps of one phase."""
+    return tuple(value for value in plan._replace(qat=False, swa=False) if not isinstance(value, float))
 
 
 def schedule_phases(cfg: Config, samples: int = 1000) -> dict[Plan, float]:
@@ -6631,8 +6823,7 @@ def schedule_phases(cfg: Config, samples: int = 1000) -> dict[Plan, float]:
         progress = sample / samples
         seconds = progress * cfg._loop_seconds if cfg.max_wallclock_seconds else 0.0
         plan = plan_step(cfg, int(progress * cfg.iterations), seconds)
-        graph = tuple(value for value in plan._replace(qat=False, swa=False) if not isinstance(value, float))
-        first = firsts.setdefault(graph, plan)
+        first = firsts.setdefault(graph_of(plan), plan)
         shares[first] = shares.get(first, 0) + 1 / samples
     return shares
 
@@ -6650,6 +6841,7 @@ def plan_graphs(job: Job) -> None:
     phases = () if cfg.start_from else schedule_phases(cfg)
     training = sum(len({at.shape for at in step_layout(job, plan.seq_len, plan.batch_tokens)[1]}) for plan in phases)
     scoring = Plain.graphs + EVALUATORS[model_mode(cfg)].graphs + 1
+    training *= cfg.num_layers if cfg.compile_blocks else 1  # At worst no two blocks are alike.
     torch._dynamo.config.recompile_limit = 2 * (training + scoring + 1) + spare
 
 
@@ -6666,7 +6858,7 @@ def warm_up(trainer: Trainer) -> float | None:
     phases = schedule_phases(cfg)
     for plan in phases:
         step_layout(trainer.job, plan.seq_len, plan.batch_tokens)  # A fault must show now, even with no steps.
-    rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg.compile))))
+    rounds = list(itertools.product(phases, range(max(cfg.warmup_steps, 2 * cfg._compiles))))
     fastest = dict.fromkeys(phases, math.inf)
     for done, (plan, turn) in enumerate(rounds):
         batches = random_batches(trainer, plan, (500, 1000, 2000)[turn % 3])  # Bounds come in several lengths.
@@ -6678,6 +6870,72 @@ def warm_up(trainer: Trainer) -> float | None:
     set_weights(weights_of(model) | dict(model.named_buffers()), initial)
     trainer.reset()
     return 1 / sum(share / max(1e-6, fastest[plan]) for plan, share in phases.items()) if rounds else None
+
+
+UPDATE_MS = 3.0  # What 8 H100s are predicted to spend on a step's update and collectives,
+CALIBRATION_SECONDS = 0.05  # and a guess at their time for a microbatch of calibration.
+
+
+def on_h100s(world: World) -> bool:
+    """The challenge's kind. Those for PCIe slots are slower."""
+    name = torch.cuda.get_device_name(world.device) if world.device.type == "cuda" else ""
+    return all(world.gather_objects(bool(re.search(r"H100(?!.*(PCIe|NVL))", name))))
+
+
+def check_emulation(job: Job) -> None:
+    cfg = job.cfg
+    count = len(schedule_phases(cfg))
+    can_measure = on_h100s(job.world) and cfg.compile
+    need(
+        len(cfg.emulate_step_ms) == count or (can_measure and not cfg.emulate_step_ms),
+        f"EMULATE_GPUS needs a step's time in each of this run's {count} phase(s), and only a compiled run on an H100 "
+        "can measure them. List them in EMULATE_STEP_MS, or use ./run.sh, which gets them from tests/h100/estimate.",
+    )
+
+
+def measure_prices(trainer: Trainer, loader: Loader) -> list[float]:
+    """Each phase's milliseconds on EMULATE_GPUS of this card: its slowest share of a real step, and the update."""
+    job = trainer.job
+    world = job.world
+    prices = []
+    for plan in schedule_phases(job.cfg):
+        blocks, _ = loader.take((0, 0), plan.batch_tokens // loader.block)
+        times = []
+        for rank in range(job.cfg.emulate_gpus):
+            other = replace(job, world=World(world.device, rank, job.cfg.emulate_gpus))
+            cut_as, microbatches = step_layout(other, plan.seq_len, plan.batch_tokens)
+            batches = [cut_batch(cut_as, blocks, positions, trainer.model.mask_id) for positions in microbatches]
+            marks = []
+            for _ in range(5):  # Back to back, so that the host is ahead, as it is in a run.
+                trainer.backward(batches, plan)
+                trainer.model.zero_grad()
+                marks.append(world.stamp())
+            world.now()
+            times.append(statistics.median(itertools.starmap(seconds_between, itertools.pairwise(marks))))
+        prices.append(1000 * max(times) + UPDATE_MS)
+    return world.gather_numbers(*prices).mean(0).round(2).tolist()
+
+
+def with_prices(run: Run, trainer: Trainer) -> Job:
+    """They are stored, so that a resumed run keeps them."""
+    cfg = trainer.job.cfg
+    if "emulated" not in run.folder.notes:
+        prices = list(cfg.emulate_step_ms) or measure_prices(trainer, run.loader)
+        run.folder.note(emulated={"gpus": cfg.emulate_gpus, "step_ms": prices, "measured": not cfg.emulate_step_ms})
+    run.job.log(f"emulated:{json.dumps(run.folder.notes['emulated'])}")
+    return with_knobs(trainer.job, emulate_step_ms=tuple(run.folder.notes["emulated"]["step_ms"]))
+
+
+def warn_of_few_gpus(job: Job, steps: float) -> None:
+    cfg = job.cfg
+    times = 8 / job.world.size
+    is_the_challenge = cfg.max_wallclock_seconds == 600 and job.world.device.type == "cuda"
+    if is_the_challenge and times > 1 and steps < cfg.iterations and not cfg.emulate_gpus:
+        job.log.warn(
+            f"{job.world.size} GPU(s) will take about {steps:.0f} steps, and 8 would take {times * steps:.0f}. The "
+            "score will be far worse, and can rank ideas wrongly. EMULATE_GPUS=8 makes the run of 8 H100s here, in "
+            f"{10 * times:.0f} minutes on H100s. To stop, press Ctrl-C."
+        )
 
 
 def warn_of_repeats(job: Job, data: Dataset, steps: float) -> None:
@@ -6697,7 +6955,8 @@ def with_calibration_reserve(job: Job, microbatch_seconds: float) -> Job:
     cfg = job.cfg
     if not (cfg._calibrates and cfg.max_wallclock_seconds):
         return job
-    microbatches = math.ceil(cfg.gptq_calibration_batches / job.world.size) + 1
+    microbatch_seconds = CALIBRATION_SECONDS if cfg.emulate_gpus else microbatch_seconds
+    microbatches = math.ceil(cfg.gptq_calibration_batches / (cfg.emulate_gpus or job.world.size)) + 1
     reserve = min(cfg.gptq_reserve_ms, math.ceil(250 + 2000 * microbatch_seconds * microbatches))
     job.log(f"calibration_reserve:{reserve}ms ceiling:{cfg.gptq_reserve_ms}ms")
     return replace(job, cfg=replace(cfg, gptq_reserve_ms=reserve))
@@ -6838,6 +7097,7 @@ class Survey:
             kept |= {key: self.result[key] for key in ("files", "evaluations", "resumes")}
             kept["export"] = {key: self.result[key] for key in Exported._fields}
             kept["float_seq_len"] = self.result["config"]["eval_seq_len"]
+            kept["float_cut"] = self.result["config"]["val_max_tokens"]
         return kept
 
     def _pin_older_files(self) -> None:
@@ -6894,7 +7154,7 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
 
 def keep_compile_cache(cfg: Config) -> None:
     """Beside the logs, not in /tmp: on a rented machine that is the disk that lasts."""
-    if not cfg.compile:
+    if not cfg._compiles:
         return
     folders = library("torch._inductor.runtime.cache_dir_utils")
     if folders.cache_dir() == folders.default_cache_dir():  # Importing the compiler sets the variable to that.
@@ -6922,6 +7182,10 @@ def with_knobs(job: Job, **values: Any) -> Job:
     return replace(job, cfg=replace(job.cfg, **values))
 
 
+def uncompiled(job: Job) -> Job:
+    return with_knobs(job, compile=False, compile_blocks=False)
+
+
 def with_kernels(job: Job, names: Sequence[str]) -> Job:
     return with_knobs(job, kernels=",".join(names) or "none", fused_mlp="mlp" in names)
 
@@ -6943,7 +7207,7 @@ def fit_machine(job: Job) -> Job:
     job = with_knobs(job, attention=choose_backend(job))
     asked = min(job.world.gather_objects(job.cfg.micro_batch_tokens))
     job = with_knobs(job, micro_batch_tokens=asked) if asked else fit_microbatch(job)
-    if job.cfg.compile:
+    if job.cfg._compiles:
         configure_compiler()
         plan_graphs(job)
     return with_kernels(job, choose_kernels(job))
@@ -7061,6 +7325,13 @@ class RunFolder:
             self.loaded[name] = self.job.world.on_leader(lambda: read_model(self.path / name)["weights"])
         return self.loaded[name]
 
+    def kept_calibration(self) -> Json:
+        """On rank 0. Empty unless it is sound and of these weights."""
+        with suppress(UserError):
+            kept = load_state(self.path / "curvature.pt", "golf-curvature")
+            return kept if kept["of"] == self.notes["files"]["weights.pt"]["sha256"] else {}
+        return {}
+
     def trained_by_another(self) -> bool:
         first = "weights.pt" if "weights.pt" in self.notes["files"] else "model.bin"
         return bool(self.whole) and self.notes["files"][first]["script"] != sha256(SOURCE)
@@ -7104,6 +7375,8 @@ def resume_command(env: Mapping[str, str], folder: RunFolder) -> str:
     if not folder.holds_training():
         return ""
     place = {"RESUME": "1", "RUN_ID": folder.path.name, "OUT_DIR": str(folder.path.parent)}
+    if "weights.pt" in folder.whole:
+        env = {name: value for name, value in env.items() if name != "STOP_AFTER"}
     processes = int(env.get("LOCAL_WORLD_SIZE", 1))
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc_per_node={processes}"] if processes > 1 else []
     devices = (
@@ -7242,14 +7515,15 @@ def adopt(run: Run, saved: Json) -> None:
 
 
 def rescore_floats(run: Run) -> None:
-    """What the export lost is the gap between two scores, which must be taken at one length."""
+    """What the export lost is the gap between two scores, which must be taken at one length, on one text."""
     notes = run.folder.notes
     length = run.job.cfg.eval_seq_len
     scored_at = notes.get("float_seq_len", notes["settings"].get("eval_seq_len"))
-    if notes["export"]["float_plain_bpb"] and scored_at != length:
+    cut = run.job.cfg.val_max_tokens
+    if notes["export"]["float_plain_bpb"] and (scored_at, notes.get("float_cut", 0)) != (length, cut):
         has_floats = "weights.pt" in run.folder.whole  # Else the gap is unknown.
         bpb = run.evaluate(run.folder.load("weights.pt"), "plain").bpb if has_floats else None
-        run.folder.note(export=notes["export"] | {"float_plain_bpb": bpb}, float_seq_len=length)
+        run.folder.note(export=notes["export"] | {"float_plain_bpb": bpb}, float_seq_len=length, float_cut=cut)
 
 
 def begin_attempt(run: Run) -> list[Json]:
@@ -7339,7 +7613,7 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     cfg, data, saved = prepare(env, log, SOURCE)
     warn_of_nohup(env, log)
     keep_compile_cache(cfg)
-    world = World.join(env, cfg.dist_timeout_seconds)
+    world = World.join(env, cfg.dist_timeout_seconds, cfg.use_mps and not cfg._compiles)
     need(
         len(set(world.gather_objects(digest(SOURCE)))) == 1, "the ranks run different scripts. Give all the same file."
     )
@@ -7355,6 +7629,8 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
             folder.load(name)
         result = complete(Run(job, data, folder, interrupts), saved)
     world.leave()
+    if log.stage_seconds:
+        log.show(bill(log.stage_seconds, cfg.price_per_hour))
     if not result:
         return PAUSED if interrupts.requested else 0
     log.show(conclusion(result, folder.path))

@@ -23,8 +23,11 @@ SCORE_TOLERANCE = 0.01  # Bits per byte, between a tuned run and the eager one.
 RANK_TOKENS = 47_853_344 // 8  # One rank's share of the challenge's, in CaseOps tokens.
 QUARTER_TOKENS = RANK_TOKENS // 4
 LONG_DOCUMENT = 28_000  # So at least 25,000 for the model.
-SHORT_TOKENS = 120_000
-REHEARSAL_CUT = 200  # A rehearsal scores this many times fewer.
+SHORT_TOKENS = 150_000
+REHEARSAL_CUT = 300  # A rehearsal scores this many times fewer.
+REHEARSED_EVALUATION = {
+    "TTT_BATCH_SIZE": "2", "TTT_LORA_RANK": "4", "TTT_CHUNK_SIZE": "64", "MIXER_LEARN_AT": "100", "MIXER_STEPS": "10",
+}  # fmt: skip
 EVALUATION_SECONDS = 200  # At this pace a whole share is far over its limit, so the script may stop adapting.
 
 
@@ -57,6 +60,8 @@ def short_data(shop, stage, recipe, tokens, longest=0):
 
 def launch(shop, stage, variables):
     """Run the script as run.sh would. Returns its result.json, and the seconds of its phases in words."""
+    if shop.rehearses and variables["RECIPE"] == "contender":
+        variables = variables | {name: os.environ.get(name, value) for name, value in REHEARSED_EVALUATION.items()}
     lines = shop.python("-m", "golf.launch", **variables | place_of(shop, stage))
     result = read_result(shop, stage)
     judge(result)

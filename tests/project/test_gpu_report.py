@@ -61,7 +61,7 @@ def test_pieces_add_up_to_one_report_that_compares_the_two_scores(rehearse):
 
 @pytest.mark.slow
 def test_a_profile_and_an_evaluation_come_home_though_contender_left_no_model(rehearse, tmp_path):
-    text = rehearse("frontier-plain", "evaluation", PACK="0", MIXER_STEPS="2", TTT_CHUNK_SIZE="64")
+    text = rehearse("frontier-plain", "evaluation", PACK="0")
     assert "aten::mm" in text and "stands in" in text and "final_trellis_mixer_exact" in text
     assert sorted(os.listdir(tmp_path / "home")) == ["report-files.zip", "report.txt"]
     with zipfile.ZipFile(tmp_path / "home/report-files.zip") as archive:

@@ -242,7 +242,7 @@ def test_the_short_data_is_the_start_of_the_real_set(dataset, tmp_path):
 
 def test_a_kits_data_has_a_long_document_and_no_text_twice(tmp_path):
     tokenizer = sentencepiece.SentencePieceProcessor(model_proto=tokenizer_model())
-    texts = tokenizer.encode([text for text in documents() if len(text) > 150], add_bos=True)
+    texts = tokenizer.encode([text for text in documents() if 150 < len(text) < 300], add_bos=True)
     train = np.concatenate(texts[60:])
     (tmp_path / "tokenizer.model").write_bytes(tokenizer_model())
     write_shard(tmp_path / "fineweb_train_000000.bin", train)

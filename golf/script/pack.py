@@ -11,6 +11,8 @@ import hashlib
 import importlib.metadata
 import inspect
 import re
+import sys
+from collections.abc import Callable
 from pathlib import Path
 
 import python_minifier
@@ -21,6 +23,7 @@ from golf.files import read_text, write_whole
 from golf.paths import user_path
 from golf.script import coder
 from golf.script import minify as minifier
+from golf.script.cache import cached
 from golf.script.source import HEADER, readable_form, source_beside
 
 FORMAT_VERSION = 1
@@ -52,10 +55,23 @@ def packer_stamp() -> str:
     return f"({hashlib.sha256(packer.encode()).hexdigest()[:8]})"
 
 
+def _cached(step: Callable[[str, Path], str], text: str, name: Path) -> str:
+    """Each step takes seconds. A change of Python, of the minifier or of our own code makes it run again."""
+    packer = [sys.version, packer_stamp(), inspect.getsource(coder), inspect.getsource(sys.modules[__name__])]
+    return cached([*packer, step.__name__, text], lambda: step(text, name))
+
+
 def pack(source: str, name: Path) -> str:
     """The same source always gives the same text, and a packed one is returned as it is."""
-    if HEADER.match(source):
-        return source
+    return source if HEADER.match(source) else _cached(_pack, source, name)
+
+
+def unpack(packed: str, name: Path) -> str:
+    """The minified source, read without running anything."""
+    return _cached(_unpack, packed, name)
+
+
+def _pack(source: str, name: Path) -> str:
     try:
         ast.parse(source)
     except (SyntaxError, ValueError) as error:
@@ -65,8 +81,7 @@ def pack(source: str, name: Path) -> str:
     return STUB.format(version=FORMAT_VERSION, stamp=packer_stamp(), **parts)
 
 
-def unpack(packed: str, name: Path) -> str:
-    """The minified source, read without running anything."""
+def _unpack(packed: str, name: Path) -> str:
     header, payload = HEADER.match(packed), PAYLOAD.search(packed)
     if not header:
         raise UserError(f"{name} was not written by `golf pack`, so there is nothing to unpack.")

@@ -100,8 +100,9 @@ def python(script, *words, **env):
 
 
 @pytest.fixture
-def pack(tmp_path, capfd):
+def pack(tmp_path, tmp_path_factory, capfd, monkeypatch):
     def packed(source, encoding="utf-8"):
+        monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path_factory.mktemp("cache")))  # So that each call packs.
         (tmp_path / "in.py").write_bytes(source.encode(encoding))
         status, report = golf_json(capfd, "pack", tmp_path / "in.py", "--out", tmp_path / "new" / "out.py")
         assert status == 0 and report["bytes_out"] == (tmp_path / "new" / "out.py").stat().st_size

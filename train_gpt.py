@@ -2919,7 +2919,14 @@ def round_trellis(
 
 @functools.cache
 def jitted(function: Callable[..., Any]) -> Any:
-    return library("numba").njit(nogil=True, fastmath=True)(function)
+    """Kept for later runs only in NUMBA_CACHE_DIR, since numba's own choice is a folder beside the script."""
+    numba = library("numba")
+    dispatcher = numba.njit(nogil=True, fastmath=True)(function)
+    file = Path(function.__code__.co_filename)  # numba trusts it, but it may be edited by now. Packed code has none.
+    if os.access(numba.config.CACHE_DIR, os.W_OK) and file.exists() and file.read_bytes() == SOURCE:
+        dispatcher._set_uuid(digest([SOURCE, function.__name__]))  # Else a function that takes this one never hits.
+        dispatcher.enable_caching()
+    return dispatcher
 
 
 def walk_trellis(m: int, n: int, codes_of: Callable[[int, np.ndarray], np.ndarray]) -> np.ndarray:

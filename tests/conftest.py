@@ -1,13 +1,20 @@
 """Fixtures for every test file."""
 
+import contextlib
 import functools
 import os
+import runpy
 from pathlib import Path
 
 import pytest
 
+TESTS = Path(__file__).resolve().parent
+CACHE = TESTS.parent / "build" / "test-cache"  # Shared by all workers and runs, and apart from the user's own.
+
 os.environ.setdefault("OMP_NUM_THREADS", "1")
 os.environ.setdefault("GLOO_SOCKET_IFNAME", "lo")
+os.environ["XDG_CACHE_HOME"] = os.environ["NUMBA_CACHE_DIR"] = str(CACHE)
+runpy.run_path(str(TESTS / "sitecustomize.py"))
 
 
 @pytest.fixture(scope="session")
@@ -43,6 +50,8 @@ def traced(monkeypatch):
 
 
 def pytest_configure(config):
+    with contextlib.suppress(OSError):  # Without it the tests only take longer.
+        CACHE.mkdir(parents=True, exist_ok=True)
     # Everything but the GPU tests is written for the CPU, and the script would take any GPU that it sees.
     if config.option.markexpr != "gpu":
         os.environ["CUDA_VISIBLE_DEVICES"] = ""

@@ -11,6 +11,7 @@ from dataclasses import dataclass
 
 import torch
 import torch._dynamo.repro.after_aot
+import torch._functorch.aot_autograd
 import torch._inductor.compile_fx
 import traffic
 from cost import Launch
@@ -49,6 +50,7 @@ def install():
     avoid_the_device()
     skip_descriptions()
     wrap(torch._inductor.compile_fx, "compile_fx", compile_with_own_fakes)
+    wrap(torch._functorch.aot_autograd, "prepare_aot_module_simplified", lower_backward_at_once)
     wrap(UniformValueConstantFolder, "run", fold_on_the_host)
     wrap(TritonScheduling, "define_kernel", define_and_measure)
     AsyncCompile.triton = load_kernel
@@ -66,7 +68,6 @@ def avoid_the_device():
     config.fx_graph_cache = False
     config.shape_padding = False  # It decides by timing products.
     torch._functorch.config.enable_autograd_cache = False
-    torch._functorch.config.force_non_lazy_backward_lowering = True  # While the device has stepped aside.
     torch._functorch.config.graphsafe_rng_functionalization = False  # It copies the device's generator.
     torch._inductor.output_code.align_inputs_from_check_idxs = lambda call, *_, **__: call  # It reads addresses.
     torch._inductor.compile_fx._warn_tf32_disabled = returning(None)
@@ -88,6 +89,11 @@ def compile_with_own_fakes(compile_fx, graph, inputs, *args, **kwargs):
         return context.fake_mode.from_tensor(tensor, symbolic_context=shapes, source=shapes.tensor_source)
 
     return compile_fx(graph, [convert(x) if DEVICE.owns(x) else x for x in inputs], *args, **kwargs)
+
+
+def lower_backward_at_once(prepare, *args, **kwargs):
+    """While the device has stepped aside. torch 2.9.1 has no setting for this."""
+    return prepare(*args, **kwargs | {"force_non_lazy_backward_lowering": True})
 
 
 class OnHost(torch.overrides.TorchFunctionMode):

@@ -65,8 +65,10 @@ class Device(TorchDispatchMode):
             return torch.ones((), dtype=args[0].dtype).item()  # The host reads every value as 1.
         if operator is aten._to_copy.default and destination == "cpu":
             return torch.ones(args[0].shape, dtype=kwargs.get("dtype") or args[0].dtype)
+        uploads = operator is aten._to_copy.default and not self.owns(args[0])
+        inputs = [args[0].to("meta")] if uploads else args  # torch 2.9.1 would copy real values to a real device.
         with self.fake_mode:
-            result = operator(*args, **kwargs)
+            result = operator(*inputs, **kwargs)
         self.note(operator, args, kwargs, result)
         return result
 

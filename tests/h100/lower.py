@@ -1,6 +1,7 @@
 """Compile every graph of a two-layer run for an H100, assemble its heaviest kernels, and check its bytes moved."""
 
 import argparse
+import gc
 import json
 import sys
 from pathlib import Path
@@ -67,6 +68,7 @@ def main():
     parser.add_argument("--script", type=Path, default=driver.SCRIPT, help="lower another train_gpt.py")
     parser.add_argument("--rewrite-budget", action="store_true", help="store the step's bytes moved, and stop")
     options = parser.parse_args()
+    gc.set_threshold(100_000)  # The compiler makes millions of objects, and keeps most of them.
     with driver.opened(options.script) as gpt:
         run = driver.Run(gpt, {"RECIPE": options.recipe} | driver.TWO_LAYERS[options.recipe])
         steps = lower_training(run)

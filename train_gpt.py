@@ -105,9 +105,9 @@ def knob(
     return field(default=base, metadata=about)
 
 
-def train_knob(*values: Any, needs: str = "", **limits: Any) -> Any:
+def train_knob(base: Any, needs: str = "", **limits: Any) -> Any:
     """Like `maths_knob`, but only training reads it."""
-    return maths_knob(*values, needs=f"!start_from {needs}", **limits)
+    return knob("maths", base, needs=f"!start_from {needs}", **limits)
 
 
 model_knob = functools.partial(knob, "model")  # Defines the network, so saved models carry it.
@@ -7129,7 +7129,7 @@ class Survey:
         result = self.result
         if not (result and "model.bin" in self.whole and f"val_bpb:{result['val_bpb']:.8f}\n".encode() in self.log):
             return False
-        scored = result.get("files", self.notes["files"])["model.bin"]["sha256"]
+        scored = (result.get("files") or self.notes["files"])["model.bin"]["sha256"]
         same_knobs = knob_values(result["config"], "evaluation") == knob_values(asdict(cfg), "evaluation")
         return same_knobs and scored == self.hashes["model.bin"]
 

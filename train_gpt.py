@@ -5308,7 +5308,7 @@ class Monitor:
         cfg = self.job.cfg
         log = self.job.log
         planned = plan_step(cfg, self.trainer.step, max(0, cfg._loop_seconds - 4 * self.pace.usual())).lr_scale
-        if reason == "wallclock_cap" and plan.lr_scale > planned + 0.05:
+        if reason == "wallclock_cap" and plan.lr_scale > planned + 0.05 and not cfg.emulate_gpus:
             log.caution(
                 f"a stall or slow steps ended training at {plan.lr_scale:.2f} of the full learning rate, where "
                 f"{planned:.2f} was planned. A steady run would score better."

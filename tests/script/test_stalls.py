@@ -75,6 +75,18 @@ def test_stalls_that_keep_coming_are_left_room_for(period, seed, monkeypatch, tm
     assert 0 <= cfg._loop_seconds - simulation.now < 2
 
 
+def test_emulated_prices_a_tenth_higher_give_an_eleventh_fewer_steps(monkeypatch, tmp_path):
+    steps = []
+    for prices in ("81,119", "89.1,130.9"):
+        env = {"RECIPE": "frontier", "EMULATE_GPUS": "8", "EMULATE_STEP_MS": prices, "CHECKPOINT_EVERY_SECONDS": "0"}
+        cfg = gpt.Config.from_env(env)
+        simulation = Simulation(cfg, (0.7, 1.0), [(100, 50)], np.random.default_rng(0))
+        simulation.run(monkeypatch, tmp_path)
+        steps.append(simulation.step)
+    assert steps[0] == pytest.approx(596 * (0.35 / 0.081 + 0.65 / 0.119), abs=3)
+    assert 1 - steps[1] / steps[0] == pytest.approx(1 / 11, abs=0.001)
+
+
 def test_a_stall_after_the_first_step_of_a_short_run_does_not_end_it(monkeypatch, tmp_path):
     cfg = gpt.Config(iterations=99999, max_wallclock_seconds=13, gptq_reserve_ms=1000, warmdown_frac=0.5)
     for guess in (0.0, 0.05):

@@ -61,6 +61,14 @@ def test_a_fault_that_only_cuda_has_fails_the_lowering(tmp_path):
     assert "two different devices cuda:0, cpu" in done.stderr
 
 
+def test_a_kernel_whose_plain_form_was_edited_is_not_priced(tmp_path):
+    script = tmp_path / "train_gpt.py"
+    script.write_text(driver.SCRIPT.read_text().replace("    z = up(x)\n", "    z = up(x) + (slope > 1)\n"))
+    done = tool("estimate", "--script", script, RECIPE="baseline", NUM_LAYERS="1")
+    assert done.returncode == 0 and "the mlp kernel is retired" in done.stderr
+    assert "golf::heads" in done.stdout and "golf::mlp_product" not in done.stdout
+
+
 def test_three_percent_more_bytes_fail_until_the_budget_is_rewritten(tmp_path, monkeypatch):
     monkeypatch.setattr(lower, "BUDGET", tmp_path / "budget.json")
     lower.BUDGET.write_text('{"window": 1000}')

@@ -1583,6 +1583,7 @@ class Stages:
         self.world = world
         self.ranges = [range(targets)]
         self.own_targets = targets / world.size  # An evaluator that deals them unevenly corrects this.
+        self.seconds = {"setup": 0.0, "mixing": 0.0, "learning": 0.0}  # That corrections have taken.
 
     def share(self, windows: list[Window], stage: range) -> list[Window]:
         """The windows that this rank scores in this stage."""
@@ -1815,6 +1816,12 @@ class Budget:
         # A machine's speed drifts, so look again now and then, for at most a hundredth of the time.
         self.stale_at = self.checked + max(self.limit / 20, 100 * self.batch_seconds)
 
+    def agree(self, *numbers: float) -> np.ndarray:
+        """The largest of each over the ranks. Waiting for the others is no step of this one's."""
+        largest = self.world.gather_numbers(*numbers).max(0)
+        self.checked = time.perf_counter()
+        return largest
+
     def spare(self, frozen_windows: float, reserve: float) -> float:
         """The seconds that are left over, as last checked."""
         batches = 1.25 * (frozen_windows / self.frozen.rows + 2) + self.SECOND_LOOKS
@@ -2003,31 +2010,30 @@ class Lora(Evaluator):
             return len(waiting)
         self.budget.allows_step(windows, reserve)
         figures = -self.budget.spare(windows, reserve), self.spent, self.worked, has_stopped
-        short, spent, worked, has_stopped = self.job.world.gather_numbers(*figures).max(0)
+        short, spent, worked, has_stopped = self.budget.agree(*figures)
         if has_stopped or short >= 0:
             return 0
-        if not worked:  # A first batch shows the pace.
-            return min(len(waiting), self.rows * self.job.world.size)
-        count = len(waiting)
+        least = min(len(waiting), self.rows * self.job.world.size)  # Side by side, these would stop at one position.
+        count = len(waiting) if worked else least  # The first round shows the pace.
         margin = 1.25
-        while count and margin * self.round_work(waiting[:count]) * spent / worked > -short:
+        while count > least and margin * self.round_work(waiting[:count]) * spent / worked > -short:
             count //= 2
             margin = 2  # More rounds will follow, each with a better knowledge of the pace.
-        return count
+        return max(count, least)
 
     def round_work(self, documents: list[Window]) -> float:
         return max(sum(map(self.batch_work, self.batches(share))) for share in self.deal(documents))
 
     def adapt_round(self, adapted: GPT, card: Scorecard, share: list[Window], later: float) -> list[Window]:
-        """Returns what is left unscored, which is nothing unless the machine has slowed since the round was sized."""
+        """Returns what is left unscored, which is nothing unless time runs out in this round."""
 
         def in_time(left: int) -> bool:
             self.job.log.progress("lora evaluation", 1 - (left + later) / self.total_windows)
             return self.budget.allows_step(left + later, card.stages.seconds_owed())
 
-        start = self.job.world.now()
+        start = self.job.world.now() - card.stages.seconds["mixing"]  # Which is owed apart.
         left = self.adapt_while(in_time, adapted, card, share)
-        self.spent += self.job.world.now() - start
+        self.spent += self.job.world.now() - card.stages.seconds["mixing"] - start
         self.worked += sum(map(self.batch_work, self.batches(share)))
         return left
 
@@ -2199,7 +2205,6 @@ class CorrectedStages(Stages):
         self.windows_per_target = evaluator.frozen_windows(tokens) / (len(tokens) - 1)
         self.mixed = self.passed_over = 0  # Targets of this rank.
         self.steps = 0
-        self.seconds = {"setup": 0.0, "mixing": 0.0, "learning": 0.0}
         with self.timed("setup"):
             self.corrections = [kind(job, tokens[:-1], self.edges) for kind in kinds]
         self.planned_steps = sum(sum(correction.steps.values()) for correction in self.corrections)
@@ -2239,7 +2244,7 @@ class CorrectedStages(Stages):
 
     def learn(self, stage: range, targets: np.ndarray) -> None:
         for correction in self.corrections if stage is not self.ranges[-1] else ():
-            if self.world.gather_numbers(self.in_time(self.seconds_owed())).all():
+            if not self.budget.agree(not self.in_time(self.seconds_owed())).any():
                 with self.timed("learning"):
                     for _ in correction.learn(stage, targets):
                         self.steps += 1
@@ -5547,7 +5552,7 @@ def frozen_heap() -> Iterator[None]:
 
 def train(run: Run, rehearsal: Rehearsal) -> bool:
     """Save the averaged weights as weights.pt. Returns False if the run was paused first."""
-    checkpoints = Checkpoints(run.job, run.folder.path)
+    checkpoints = Checkpoints(run.job, run.folder.path, run.folder.notes)
     trainer, expected_steps = start_trainer(run, rehearsal, checkpoints)
     warn_of_repeats(run.job, run.data, expected_steps or 0)
     warn_of_few_gpus(run.job, expected_steps or math.inf)
@@ -5902,9 +5907,10 @@ def checkpoint_name(step: int) -> str:
 class Checkpoints:
     """Rank 0 writes them in the background. An older one is deleted only when two good ones stand."""
 
-    def __init__(self, job: Job, folder: Path) -> None:
+    def __init__(self, job: Job, folder: Path, notes: Json | None = None) -> None:
         self.job = job
         self.folder = folder
+        self.notes = notes or {}  # Each carries them, which ties it to its run.
         self.writer = ThreadPoolExecutor(1)
         self.pending: Future[str] | None = None
         self.last_good: Path | None = None
@@ -5914,6 +5920,8 @@ class Checkpoints:
         for path in sorted(self.folder.glob("checkpoint_*.pt"), reverse=True):
             try:
                 state = load_state(path, "golf-checkpoint")
+                key = self.notes.get("run_key")
+                need(state.get("notes", {}).get("run_key", key) == key, f"{path} is another run's.")
                 self.last_good = path
                 return state
             except UserError as error:
@@ -5921,7 +5929,7 @@ class Checkpoints:
         return None
 
     def save(self, trainer: Trainer) -> None:
-        state = checkpoint_state(trainer)
+        state = checkpoint_state(trainer) | {"notes": self.notes}
         if self.job.world.rank == 0:
             self.finish()
             path = self.folder / checkpoint_name(trainer.step)
@@ -7048,7 +7056,10 @@ def checked_notes(cfg: Config, data: Dataset, folder: Path, notes: Json) -> Json
     notes = notes or {"format_version": RUN_VERSION, "settings": settings, "start_from_sha256": source, "resumes": -1}
     started = knob_values({}, "model", "maths") | notes["settings"]
     changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
-    need(not changed, f"{folder} was started with {', '.join(changed)}. Restore that, or choose another RUN_ID.")
+    shards = " That covers every shard, training's too." if started["data_path"] != settings["data_path"] else ""
+    need(
+        not changed, f"{folder} was started with {', '.join(changed)}.{shards} Restore that, or choose another RUN_ID."
+    )
     need(
         notes.get("start_from_sha256", source) == source,
         f"{cfg.start_from} has changed since {folder} was started from it. Choose another RUN_ID to score the new one.",
@@ -7062,7 +7073,7 @@ STAGE_OF = {"weights.pt": "training", "model.bin": "export"}  # Each file's key 
 class Survey:
     """What a folder holds that is its run's own. Making one writes nothing.
 
-    run.json gives the hash of each stage's file and of the script that wrote it. weights.pt has a copy of run.json.
+    run.json gives the hash of each stage's file and of the script that wrote it. Weights and checkpoints carry a copy.
     """
 
     def __init__(self, cfg: Config, data: Dataset, path: Path) -> None:
@@ -7077,26 +7088,32 @@ class Survey:
         ours = self.notes["settings"]
         theirs = knob_values(self.result.get("config", {}), "model", "maths")
         key = self.notes.get("run_key")
-        if self.result.get("run_key", key) != key or any(
-            ours.get(name, theirs[name]) != theirs[name] for name in theirs
+        is_whole = isinstance(self.result.get("val_bpb"), float)
+        if (
+            not is_whole
+            or self.result.get("run_key", key) != key
+            or any(ours.get(name, theirs[name]) != theirs[name] for name in theirs)
         ):
             self.result = {}
-        mark = f"\nrun_key:{key}\n" if key else "\nenvironment:{"
+        mark = f"\nrun_key:{key}" if key else "\nenvironment:{"
         logs = [content_of(log_paths(path)[kind]) for kind in ("log", "copy")]
         self.log = max((log for log in logs if mark.encode() in log), key=len, default=b"")
         if not (self.whole or cfg.start_from):
             self._refuse_to_train_again()
 
-    def _read(self, name: str) -> Json:
+    def _read(self, name: str, kind: str = "golf-weights") -> Json:
         with suppress(UserError):
             path = self.path / name
-            return read_artifact(path) if name == "model.bin" else load_state(path, "golf-weights")
+            return read_artifact(path) if name == "model.bin" else load_state(path, kind)
         return {}
 
     def _find_notes(self) -> Json:
         """If run.json is lost, or a kill came before it was told of the weights, those and the result stand in."""
         notes = read_json(self.path / "run.json", "settings")
         kept = {} if "training" in notes else self._read("weights.pt").get("notes", {})
+        if not (kept or notes):
+            checkpoints = (self._read(path.name, "golf-checkpoint") for path in self.path.glob("checkpoint_*.pt"))
+            return next((state["notes"] for state in checkpoints if state.get("notes")), {})
         if not kept or notes.get("run_key", kept["run_key"]) != kept["run_key"]:
             return notes
         kept["files"]["weights.pt"]["sha256"] = self.hashes["weights.pt"]
@@ -7127,7 +7144,7 @@ class Survey:
     def is_finished(self, cfg: Config) -> bool:
         """Whether the result is of this model under these settings, and the log shows it."""
         result = self.result
-        if not (result and "model.bin" in self.whole and f"val_bpb:{result['val_bpb']:.8f}\n".encode() in self.log):
+        if not (result and "model.bin" in self.whole and f"val_bpb:{result['val_bpb']:.8f}".encode() in self.log):
             return False
         scored = (result.get("files") or self.notes["files"])["model.bin"]["sha256"]
         same_knobs = knob_values(result["config"], "evaluation") == knob_values(asdict(cfg), "evaluation")
@@ -7242,7 +7259,7 @@ class RunFolder:
         """On rank 0, with no word to the others."""
         self.written[name] = content
         fault = self._fault_in(self.path, [name])
-        if fault and ("weights.pt" in self.written or (self.path / "weights.pt").exists()):
+        if fault and ("weights.pt" in self.written or "weights.pt" in self.whole):
             for path in self.path.glob("checkpoint_*"):  # The weights supersede them.
                 with suppress(OSError):
                     path.unlink()
@@ -7359,6 +7376,9 @@ class RunFolder:
     def keep_score(self, number: int) -> None:
         """On rank 0, before another is taken: copy the last result to scores/NUMBER, which is a whole run's folder."""
         result = self.found.result
+        seconds = result["eval_seconds"]  # No two scores have the same.
+        while read_json(self.path / f"scores/{number}/result.json", "config").get("eval_seconds", seconds) != seconds:
+            number += 1  # The count of attempts was lost with run.json.
         script = result["environment"]["code_sha256"]
         stem = f"scripts/{script[:12]}" if (self.path / f"scripts/{script[:12]}.py").exists() else "train_gpt"
         sources = {"losses.npy": "losses.npy", "train_gpt.py": f"{stem}.py", "train_gpt.source.py": f"{stem}.source.py"}
@@ -7458,7 +7478,7 @@ def salvage(run: Run, loop: Loop) -> None:
     if not trainer.step or any(path.name >= good_enough for path in run.folder.path.glob("checkpoint_*.pt")):
         return
     trainer.seconds = loop.monitor.expected_seconds()
-    state = host_copy(checkpoint_state(trainer, alone=True))
+    state = host_copy(checkpoint_state(trainer, alone=True) | {"notes": run.folder.notes})
     if all(weight.isfinite().all() for weight in state["weights"].values()):
         name = checkpoint_name(trainer.step)
         content = state_bytes("golf-checkpoint", state)

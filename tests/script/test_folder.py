@@ -146,6 +146,29 @@ def test_a_kill_between_any_two_writes_loses_nothing(dataset, runs, tmp_path, mo
     assert count >= 9
 
 
+def test_a_paused_run_that_has_lost_its_notes_still_knows_its_settings(dataset, tmp_path, capsys):
+    assert resume(dataset, tmp_path, EXIT_AFTER_SECONDS=1e-9) == 0
+    (tmp_path / "run/run.json").unlink()
+    assert resume(dataset, tmp_path, MATRIX_LR=0.5) == 2 and "MATRIX_LR=0.025" in capsys.readouterr().err
+    assert resume(dataset, tmp_path) == 0 and "resumed step:1" in capsys.readouterr().out
+
+
+def test_another_runs_checkpoint_is_passed_over(dataset, runs, tmp_path, capsys):
+    for seed, out in ((2, tmp_path / "other"), (1337, tmp_path)):
+        assert resume(dataset, out, SEED=seed, EXIT_AFTER_SECONDS=1e-9) == 0
+    shutil.copy(tmp_path / "other/run/checkpoint_00000001.pt", tmp_path / "run/checkpoint_00000002.pt")
+    assert resume(dataset, tmp_path) == 0 and "is another run's" in capsys.readouterr().out
+    assert_same_run(tmp_path, runs)
+
+
+def test_a_score_is_kept_although_the_count_of_attempts_was_lost(dataset, out):
+    assert resume(dataset, out, EVAL_SEQ_LEN=48) == 0
+    for name in ("run.json", "result.json"):
+        (out / "run" / name).unlink()
+    assert resume(dataset, out, EVAL_SEQ_LEN=40) == resume(dataset, out, EVAL_SEQ_LEN=36) == 0
+    assert [read_result(out / f"run/scores/{n}")["config"]["eval_seq_len"] for n in (1, 2)] == [64, 40]
+
+
 def test_the_folder_alone_is_the_whole_run_wherever_it_goes(dataset, runs, tmp_path, capsys):
     shutil.copytree(runs / "ours/run", tmp_path / "elsewhere/renamed")
     assert resume(dataset, tmp_path / "elsewhere", RUN_ID="renamed", EVAL_SEQ_LEN=48) == 0

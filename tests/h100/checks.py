@@ -20,12 +20,18 @@ import triton.language as tl
 from device import DEVICE
 
 HERE = Path(__file__).parent
+MODES = {  # Each recipe's own evaluation, and every other one with some recipe.
+    "baseline": ["plain", "sgd"],
+    "window": ["sliding", "stream", "mixer"],
+    "frontier": ["stream", "lora"],
+    "contender": ["plain", "lora and mixer"],
+}
 FORGOTTEN_DEVICE = """
-sound_losses = token_losses
+sound_loss = training_loss
 
-def token_losses(*args, **kwargs):
-    losses = sound_losses(*args, **kwargs)
-    return losses * torch.ones(losses.shape)  # On the host, where a CPU run has everything.
+def training_loss(*args, **kwargs):
+    losses, figures = sound_loss(*args, **kwargs)
+    return losses * torch.ones(losses.shape), figures  # On the host, where a CPU run has everything.
 """
 
 
@@ -47,10 +53,14 @@ def empty(*shape):
 
 @pytest.mark.parametrize("recipe", sorted(driver.TWO_LAYERS))  # In this order two workers share them evenly.
 def test_every_graph_lowers_with_no_spill_and_within_its_bytes(recipe):
-    done = tool("lower", recipe)
+    done = tool("lower", recipe, "--modes", *MODES[recipe])
     assert done.returncode == 0, done.stdout + done.stderr
     assert done.stdout.count("assembled") == lower.HEAVIEST
-    assert [mode for mode in driver.EVALUATIONS if f"lowered {mode} evaluation" not in done.stdout] == []
+    assert [mode for mode in MODES[recipe] if f"lowered {mode} evaluation" not in done.stdout] == []
+
+
+def test_every_evaluation_is_lowered_with_some_recipe():
+    assert set().union(*MODES.values()) == set(driver.EVALUATIONS)
 
 
 def test_a_fault_that_only_cuda_has_fails_the_lowering(tmp_path):

@@ -146,11 +146,12 @@ class Run:
                 take_step(trainer, batches, plan)  # The first one compiles, and allocates the optimiser's state.
                 yield Step(phase, share, ranks, shapes, *take_step(trainer, batches, plan))
 
-    def evaluations(self):
-        """Rehearse each evaluation mode, and yield its name and its launches."""
+    def evaluations(self, names):
+        """Rehearse these evaluation modes, and yield its name and its launches."""
         job = self.jobs[0]
         model = self.build_model(training=False)
-        for name, knobs in EVALUATIONS.items():
+        for name in names:
+            knobs = EVALUATIONS[name]
             in_mode = replace(job, cfg=replace(job.cfg, max_eval_seconds=0, **FROZEN_ALONE | knobs))
             mode = self.gpt.final_mode(in_mode.cfg)
             tokens = self.gpt.evaluator_for(in_mode, model, mode).rehearsal_tokens()

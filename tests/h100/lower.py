@@ -27,8 +27,8 @@ def lower_training(run):
     return steps
 
 
-def lower_evaluation(run):
-    for mode, launches in run.evaluations():
+def lower_evaluation(run, names):
+    for mode, launches in run.evaluations(names):
         if not any(launch.kernel for launch in launches):
             sys.exit(f"error: {mode} evaluation ran no compiled code.")
         print(f"lowered {mode} evaluation: {graphs()} graphs so far", flush=True)
@@ -67,6 +67,8 @@ def main():
     parser.add_argument("recipe", choices=driver.TWO_LAYERS)
     parser.add_argument("--script", type=Path, default=driver.SCRIPT, help="lower another train_gpt.py")
     parser.add_argument("--rewrite-budget", action="store_true", help="store the step's bytes moved, and stop")
+    modes = list(driver.EVALUATIONS)
+    parser.add_argument("--modes", nargs="+", choices=modes, default=modes, help="evaluations to lower; default: all")
     options = parser.parse_args()
     gc.set_threshold(100_000)  # The compiler makes millions of objects, and keeps most of them.
     with driver.opened(options.script) as gpt:
@@ -77,7 +79,7 @@ def main():
             return
         check_budget(options.recipe, bytes_moved(steps))
         check_spills(steps)
-        lower_evaluation(run)
+        lower_evaluation(run, options.modes)
 
 
 if __name__ == "__main__":

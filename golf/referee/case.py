@@ -67,6 +67,7 @@ class Claims(BaseModel):
     val_loss: float
     val_tokens: int
     val_bytes: int
+    val_max_tokens: PositiveInt | None = None  # The stored targets that were scored, if that was not all.
     bytes_model: int
     model_params: int
     warnings: list[str] = []

@@ -89,4 +89,5 @@ def check_counts(case: Case, text: Text, bos_id: int) -> Finding:
     message = (
         f"{text.targets:,} targets, which decode to {text.decoded_bytes:,} bytes; the run has {claims.val_bytes:,}"
     )
+    message += f". VAL_MAX_TOKENS cut the text, of {len(text.stored) - 1:,} stored targets" if text.cut else ""
     return Finding("counts", OK, message, figures)

@@ -22,6 +22,8 @@ from golf.script.rescoring import as_variables, rescoring_settings
 LEFT_BEHIND = ("ATTENTION", "FUSED_MLP", "MICRO_BATCH_TOKENS", "TOKENIZER_META_PATH", "RESUME", "EXIT_AFTER_SECONDS")
 # No clock may decide a loss, and the text may look like no tokenizer's.
 REPLAYING = {"RUN_ID": "replay", "COMPILE": "0", "KERNELS": "none", "MAX_EVAL_SECONDS": "0", "TRUST_TOKENIZER": "1"}
+# The referee's text is scored whole, and on the device that `device_type` names.
+REPLAYING |= {"VAL_MAX_TOKENS": "0", "COMPILE_BLOCKS": "0", "USE_MPS": "0"}
 
 
 class Replayed(NamedTuple):

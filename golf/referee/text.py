@@ -51,8 +51,11 @@ class Text:
         self.space_id = -1  # Only where it fuses with a case marker.
         if isinstance(self.decode, CaseOpsDecoder) and case.settings.fuse_case_tokens:
             self.space_id = SentencePieceProcessor(model_file=str(tokenizer_path)).piece_to_id(SPACE)
-        self.unfused = _read_split(folder, "val")
-        self.sidecar = _read_split(folder, "val_bytes")
+        self.cut = case.claims.val_max_tokens
+        self.stored = _read_split(folder, "val")
+        scored = slice(self.cut + 1 if self.cut else None)
+        self.unfused = self.stored[scored]
+        self.sidecar = _read_split(folder, "val_bytes")[scored]
         self.tokens = self._fused(self.unfused)
         self.targets = len(self.tokens) - 1
 
@@ -81,7 +84,9 @@ class Text:
 
     @property
     def source_bytes(self) -> int:
-        """Before the tokenizer normalised them, if a manifest says."""
+        """Before the tokenizer normalised them, if a manifest says. It tells only of the whole text."""
+        if self.cut:
+            return 0
         manifest = read_state(self.folder / MANIFEST, DATASET_FORMAT)
         return manifest.get("splits", {}).get("val", {}).get("source_bytes") or 0
 
@@ -90,7 +95,7 @@ class Text:
         data = self.case.result.data
         paths = [path for kind in ("train", "val", "val_bytes") for path in find_shards(self.folder, kind)]
         shards = [(path.name, _shard_length(path)) for path in paths]
-        texts = self.tokens, self.tokens[: data.val_tokens + 1]
+        texts = self._fused(self.stored), self.tokens[: data.val_tokens + 1]
         digests = (_digest([data.tokenizer_sha256, shards, zlib.crc32(text.data)]) for text in texts)
         return any(digest.startswith(data.fingerprint) for digest in digests)
 

@@ -169,6 +169,7 @@ def _summary(group: Group, differing: Sequence[str], test: Test | None) -> dict[
         "val_bpb": scores.mean,
         "val_bpb_std": scores.std,
         **{figure: _mean(group.logs, figure) for figure in ("val_loss", "steps", "train_seconds")},
+        "emulated": bool(group.logs[0].emulated_gpus),
         "bytes_total": max(_values(group.logs, "bytes_total"), default=None),
         "settings": {name: settings.get(name) for name in differing},
         "test": test and asdict(test),
@@ -235,6 +236,8 @@ def run(args: argparse.Namespace) -> int:
     _print_settings(summaries)
     header = ["group", "seeds", "val_bpb", "std", "steps", "bytes", "gain_bpb", "gain_nats", "p", "p_bar", "verdict"]
     print(format_table(header, map(_row, summaries)))
+    if emulated := [summary["name"] for summary in summaries if summary["emulated"]]:
+        print(f"\nOn an emulated clock, so no record: {', '.join(emulated)}.")
     if any(tests):
         print(
             f"\nThe bar: {rules.BAR_NATS} nats below {baseline.name} ({baseline.mean:.5f}), at p_bar < {rules.BAR_P}."

@@ -115,7 +115,8 @@ def _own_run(launches: Sequence[Sequence[Line]], path: Path) -> RunLog:
     lines = [line for launch in launches for line in launch]
     log = _printed_run(lines, [line for line in launches[-1] if OWN_OUTCOME.match(line.text)], path)
     result, data = _checked_result(lines, path), _json_line(lines, "data")
-    trained_on = _json_line([launches[-1], *filter(_trains, launches)][-1], "environment")
+    training = [launches[-1], *filter(_trains, launches)][-1]
+    trained_on = _json_line(training, "environment")
     clocks = [
         seconds for seconds in (log.train_seconds, result.get("train_seconds")) if isinstance(seconds, int | float)
     ]
@@ -131,6 +132,8 @@ def _own_run(launches: Sequence[Sequence[Line]], path: Path) -> RunLog:
         calibration_seconds=0.0 if result else None,
         device=trained_on.get("device"),
         processes=trained_on.get("processes"),
+        trained_on=trained_on,
+        trained_with=_json_line(training, "config"),
         train_shards=data.get("train_shards"),
         attempts=attempts or 1,
         shows_training=any(line.text.startswith("trained:") for line in lines),

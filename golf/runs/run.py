@@ -13,7 +13,10 @@ from golf.runs.scores import Score
 BOOKKEEPING = re.compile(
     r"seed|run_id|logfile|resume|(local_)?rank|is_main_process|pattern|\w+_(path|dir|files)"
     r"|train_log_every|val_loss_every|checkpoint_every_seconds|exit_after_seconds|dist_timeout_seconds"
+    r"|stop_after|price_per_hour"
 )
+# These fit a run to its machine. They change its speed, which an emulated clock with given prices does not see.
+SPEED_SETTINGS = re.compile(r"ATTENTION|COMPILE(_BLOCKS)?|KERNELS|FUSED_MLP|MICRO_BATCH_TOKENS|RECOMPUTE|USE_MPS")
 # Other scripts print settings among much else. These are settings in anyone's log, and all move the score.
 CORE_SETTINGS = re.compile(
     r"(\w+_)?(LR|WD)|(NUM_)?LAYERS|DEPTH|MODEL_DIM|MLP_MULT|(MODEL_)?PARAMS|VOCAB_SIZE|TRAIN_(SEQ_LEN|BATCH_TOKENS)"
@@ -52,6 +55,8 @@ class RunLog:
     shows_training: bool = True  # False if ours lacks the end of its training.
     inner: Path | None = None  # The log in the run's folder, if that was read.
     varying: frozenset[str] = frozenset()  # What differs between the seeds of its entry without making two entries.
+    trained_on: dict[str, Any] = field(default_factory=dict)  # The environment of the launch that ended the training,
+    trained_with: dict[str, Any] = field(default_factory=dict)  # and its config. Another launch may have scored it.
 
     @property
     def environment(self) -> dict[str, Any]:
@@ -112,13 +117,34 @@ class RunLog:
         return self.device and describe_hardware(self.device, self.processes)
 
     @property
+    def emulated_gpus(self) -> int:
+        """How many H100s' clock it kept; 0 if it kept its own."""
+        if not self.launches or self.config.get("start_from"):
+            return 0
+        return self.config.get("emulate_gpus") or (self.result.get("emulated") or {}).get("gpus", 0)
+
+    @property
+    def val_max_tokens(self) -> int | None:
+        """None unless that cut the validation text."""
+        return self.result.get("val_max_tokens")
+
+    @property
+    def scored_on(self) -> str | None:
+        """None if that is the hardware that trained it."""
+        device = self.environment.get("device")
+        scorer = device and describe_hardware(device, self.environment.get("processes"))
+        return None if scorer == self.hardware else scorer
+
+    @property
     def settings(self) -> dict[str, Any]:
-        """All that could move the score but the seed: the knobs, the code, the data and, on a clock, the hardware."""
+        """All that could move the score but the seed: the knobs, the code, the data and, on its clock, the hardware."""
         knobs = {name.upper(): value for name, value in self.config.items() if not BOOKKEEPING.fullmatch(name)}
+        if self.emulated_gpus and self.config.get("emulate_step_ms"):
+            knobs = {name: value for name, value in knobs.items() if not SPEED_SETTINGS.fullmatch(name)}
         tokenizer = re.split(r"[/\\]", str(self.config.get("tokenizer_path")))[-1]
         data = self.data.get("fingerprint") or f"{tokenizer}, {self.val_tokens} tokens"
         code = str(self.environment.get("code_sha256", ""))[:12] or f"{self.bytes_code} bytes"
-        on_clock = self.config.get("max_wallclock_seconds") != 0
+        on_clock = self.config.get("max_wallclock_seconds") != 0 and not self.emulated_gpus
         table = {**knobs, "code": code, "data": data, "hardware": self.hardware if on_clock else None}
         return table | dict.fromkeys(self.varying, "varies")
 

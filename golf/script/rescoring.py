@@ -23,6 +23,11 @@ def as_variables(knobs: Mapping[str, Any]) -> dict[str, str]:
     return {name.upper(): as_variable(value) for name, value in knobs.items()}
 
 
+def recipe_of(variables: Mapping[str, str]) -> dict[str, str]:
+    """Those that choose the defaults of all the others."""
+    return {name: variables[name] for name in ("RECIPE", "SIZE") if variables.get(name, "full") != "full"}
+
+
 def rescoring_settings(
     folder: Path, result: Mapping[str, Any], read_config: Callable[[dict[str, str]], Any]
 ) -> dict[str, str]:
@@ -31,12 +36,12 @@ def rescoring_settings(
     Of the evaluation's knobs only unusual ones are stated, since the script warns of any that is idle.
     """
     used = as_variables(result.get("config", {}))
-    usual = read_config({"RECIPE": used["RECIPE"]} if "RECIPE" in used else {})
+    usual = read_config(recipe_of(used))
     # model.bin remembers the first attempt's windows, so a setting that has changed since must be stated too.
     others = [vars(usual), *(attempt["settings"] for attempt in result.get("evaluations") or ())]
     unusual = {name for knobs in others for name, value in as_variables(knobs).items() if used.get(name) != value}
     if used.get("START_FROM"):  # Then it may remember those of another run.
-        unusual |= {name for name in used if name.startswith("EVAL_")}
+        unusual |= {name for name in used if name.startswith(("EVAL_", "VAL_MAX_"))}
     scopes = knob_scopes(usual)
     evaluation = {name: value for name, value in used.items() if name in unusual and scopes.get(name) == "evaluation"}
     stated = {name: used[name] for name in ALWAYS_STATED if used.get(name)}

@@ -63,7 +63,7 @@ def _check_one_experiment(logs: Sequence[RunLog]) -> None:
     for other in logs[1:]:
         names = differing_settings([first, other])
         values = [f"{name} ({first.settings.get(name)} and {other.settings.get(name)})" for name in names]
-        if first.hardware != other.hardware and not values:
+        if first.hardware != other.hardware and not values and not first.emulated_gpus:
             values = [f"hardware ({first.hardware} and {other.hardware})"]
         if values:
             raise UserError(f"{first.path} and {other.path} differ in {', '.join(values)}. Name one setting's runs.")
@@ -97,9 +97,13 @@ def admitted(logs: Sequence[RunLog], any_time: bool) -> list[RunLog]:
 
 def non_record_reasons(logs: Sequence[RunLog]) -> Iterator[str]:
     log, machines = logs[0], {(start["processes"], start["device"]) for log in logs for start in log.launches}
+    if log.emulated_gpus:
+        yield f"its clock was emulated (EMULATE_GPUS={log.emulated_gpus}), so its training time is no measurement"
     for count, device in sorted(machines):
         if count != rules.GPUS or rules.GPU_NAME not in device:
             yield f"it ran on {describe_hardware(device, count)}, not {rules.GPUS} x {rules.GPU_NAME}"
+    if log.val_max_tokens:
+        yield f"only the start of the validation text was scored (VAL_MAX_TOKENS={log.val_max_tokens})"
     if not rules.same_text(log.data["val_bytes"]):
         yield f"it was scored on {log.data['val_bytes']:,} bytes of text, not the challenge's {rules.VAL_BYTES:,}"
 

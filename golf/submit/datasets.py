@@ -42,7 +42,7 @@ import glob, numpy, sentencepiece
 def read(kind):
     files = sorted(glob.glob(glob.escape({data_path!r}) + f"/fineweb_{{kind}}_[0-9]*.bin"))
     return numpy.concatenate([numpy.fromfile(file, "<u2", offset=1024) for file in files])
-tokens, sizes = read("val"), read("val_bytes")
+tokens, sizes = read("val"){cut}, read("val_bytes"){cut}
 space = sentencepiece.SentencePieceProcessor(model_file={tokenizer_path!r}).piece_to_id("\\u2581")
 pairs = ((tokens[:-1] == space) & numpy.isin(tokens[1:], [4, 5, 6])).sum()
 print("targets", len(tokens) - 1 - pairs, "bytes", sizes[1:].sum(dtype="int64"))
@@ -140,6 +140,7 @@ def getting_the_data(log: RunLog, place: Location) -> str:
 
 def fusing_proof(log: RunLog, place: Location) -> str:
     expected = f"targets {log.val_tokens} bytes {log.data['val_bytes']}"
+    cut = f"[:{log.val_max_tokens + 1}]" if log.val_max_tokens else ""
     return f"""\
 **Tokens are fused, and the bytes are not changed by it.** In CaseOps text a capital is a marker (id 4, 5 or 6) before a
 lower-case word. A space followed by a marker is read as one token (id 8, 9 or 10). Those ids otherwise stand for
@@ -148,4 +149,4 @@ the original one, and the sum of its losses is a code length for the same text. 
 `fineweb_val_bytes` files, which give each token's bytes in the original text, and fusing does not alter that sum.
 This counts both figures again without the training script, and prints `{expected}`:
 
-{block(RECOUNT.format(**place._asdict()))}"""
+{block(RECOUNT.format(cut=cut, **place._asdict()))}"""

@@ -41,13 +41,34 @@ def _opening(claims: Claims) -> Paragraphs:
         yield f"That is with a learned mixer. Without it, the same pass scores **{statistics.mean(unmixed):.5f}**."
 
 
-def _results(claims: Claims, log: RunLog) -> Paragraphs:
+def _scoring_machines(logs: Sequence[RunLog]) -> Paragraphs:
+    for log in logs:
+        if log.scored_on:
+            machine = f"{text(log.scored_on)}, with torch {text(log.environment['torch'])}"
+            yield f"Seed {log.seed} was scored on {machine}, and its `eval_seconds` are that machine's."
+
+
+def _emulation(logs: Sequence[RunLog]) -> Paragraphs:
+    if gpus := logs[0].emulated_gpus:
+        yield f"**The clock was emulated.** `train_seconds` adds up a price for each step on {gpus} H100s."
+        prices = ((log.seed, log.result["emulated"]) for log in logs)
+        origins = {True: "from a step's shares, timed in turn on an H100", False: "given or predicted"}
+        rows = ([str(seed), as_variable(each["step_ms"]), origins[each["measured"]]] for seed, each in prices)
+        yield table(["seed", "ms a step, by phase", "origin"], rows)
+
+
+def _results(claims: Claims, logs: Sequence[RunLog]) -> Paragraphs:
+    log = logs[0]
     results = claims["seed_results"].items()
     columns = {name: form for name, form in COLUMNS.items() if all(name in figures for _, figures in results)}
     rows = ([seed, *(format(figures[name], form) for name, form in columns.items())] for seed, figures in results)
     yield table(["seed", *columns], rows)
     machine = f"{text(claims['hardware'])}, with torch {text(claims['pytorch_version'])}"
-    yield f"It ran on {machine} and {code(log.config['attention'])} attention. Training time includes calibration."
+    attention = code((log.config | log.trained_with)["attention"])
+    verb = "was trained" if claims["scored_on"] else "ran"
+    yield f"It {verb} on {machine} and {attention} attention. Training time includes calibration."
+    yield from _scoring_machines(logs)
+    yield from _emulation(logs)
     if any(figures["resumes"] for _, figures in results):
         yield "`resumes` counts every later launch of a run, including those that only evaluated it again."
 
@@ -126,6 +147,8 @@ def _bytes(claims: Claims, log: RunLog, place: Location) -> Paragraphs:
         f"has {tokens:,} targets and {size:,} bytes.{official if rules.same_text(size) else ''} The score is "
         f"{claims['val_loss']:.8f} nats x {tokens:,} / ln 2 / {size:,} = {claims['val_bpb']:.5f}."
     )
+    if log.val_max_tokens:
+        yield f"**That text is cut**: `VAL_MAX_TOKENS` kept only its first {log.val_max_tokens:,} stored targets."
     if datasets.fuses_tokens(log):
         yield datasets.fusing_proof(log, place)
 
@@ -161,7 +184,7 @@ def readme(claims: Claims, logs: Sequence[RunLog], script: Script, listing: List
     log, place = logs[0], datasets.location(logs[0], folder)
     sections = (
         _opening(claims),
-        _results(claims, log),
+        _results(claims, logs),
         _warnings(claims["warnings"]),
         _baseline(claims["baseline"]),
         _method(logs, listing),

@@ -1,9 +1,9 @@
 """Write a record folder from finished runs, every figure taken from their logs, and verify it.
 
 The runs must be different seeds of one script and one setting, each inside its limits. Runs on other hardware
-than 8 x H100, or on another validation text, are filed as a non-record. The README tests them against the
-leaderboard's top entry, unless --baseline or --published names another. Each run goes before `golf referee`, which
-runs its script, and one whose score does not stand is refused.
+than 8 x H100, on an emulated clock, or on another or a cut validation text, are filed as a non-record. The README
+tests them against the leaderboard's top entry, unless --baseline or --published names another. Each run goes before
+`golf referee`, which runs its script, and one whose score does not stand is refused.
 
   golf record logs/record --into ../parameter-golf --name "Wider MLP" --author "Your Name" --github-id yourname
 """
@@ -17,7 +17,7 @@ import shutil
 import statistics
 import sys
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -44,9 +44,11 @@ FORMAT_VERSION = 1
 
 
 def _seed_result(log: RunLog) -> dict[str, Any]:
-    scores = {"val_loss": log.val_loss, "val_bpb": log.val_bpb, "artifact_bytes": log.bytes_total}
+    scores: dict[str, Any] = {"val_loss": log.val_loss, "val_bpb": log.val_bpb, "artifact_bytes": log.bytes_total}
     if unmixed := log.result.get("unmixed_bpb"):
         scores["unmixed_bpb"] = round(unmixed, 8)
+    if emulated := log.result.get("emulated"):
+        scores["emulated"] = emulated
     counted = ("steps", "step_avg_ms", "train_seconds", "eval_seconds", "resumes")
     return scores | {name: round(log.result[name], 3) for name in counted} | {"evaluation_attempts": log.attempts}
 
@@ -58,6 +60,10 @@ def _warnings(logs: Sequence[RunLog]) -> list[str]:
         for warning in dict.fromkeys(admission.warnings_of(log)):
             seeds.setdefault(warning, []).append(str(log.seed))
     return [f"Seed{'s' * (len(of) > 1)} {', '.join(of)}: {warning}" for warning, of in seeds.items()]
+
+
+def _each_once(names: Iterable[str | None]) -> str | None:
+    return " and ".join(dict.fromkeys(filter(None, names))) or None
 
 
 def submission(logs: Sequence[RunLog], args: argparse.Namespace, reasons: list[str]) -> dict[str, Any]:
@@ -77,12 +83,14 @@ def submission(logs: Sequence[RunLog], args: argparse.Namespace, reasons: list[s
         "val_bpb_std": round(statistics.stdev(bpb), 8) if len(bpb) > 1 else None,
         "val_tokens": first.val_tokens,
         "val_bytes": first.data["val_bytes"],
+        "val_max_tokens": first.val_max_tokens,
         "bytes_total": max(seed["artifact_bytes"] for seed in seeds.values()),
         "bytes_code": first.bytes_code,
         "seeds": [log.seed for log in logs],
         "seed_results": seeds,
-        "hardware": first.hardware,
-        "pytorch_version": first.environment["torch"],
+        "hardware": _each_once(log.hardware for log in logs),  # Emulated seeds may each have had their own.
+        "scored_on": _each_once(log.scored_on for log in logs),
+        "pytorch_version": first.trained_on["torch"],
         "baseline": comparison(logs, args),
         "warnings": _warnings(logs),
     }

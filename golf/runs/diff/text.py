@@ -58,7 +58,7 @@ def _find_tokenizer(run: ScoredRun, folder: Path, given: Sequence[Path]) -> Path
 def _target_bytes(data: gpt.Dataset) -> np.ndarray:
     """As the score counts them, by token; the first token is no target."""
     if sidecars := find_shards(data.folder, "val_bytes"):
-        return np.concatenate([gpt.read_shard(path) for path in sidecars])
+        return np.concatenate([gpt.read_shard(path) for path in sidecars])[: len(data.val)]
     return np.pad(data.tokenizer.target_bytes(data.val), (1, 0))
 
 
@@ -69,6 +69,7 @@ def _open_data(run: ScoredRun, folder: Path, tokenizer: Path) -> tuple[gpt.Datas
         tokenizer_path=str(tokenizer),
         trust_tokenizer=True,  # It is the one that the run was scored with, rightly or not.
         fuse_case_tokens=False,
+        val_max_tokens=run.result.config.get("val_max_tokens", 0),
     )
     data = gpt.Dataset(cfg, gpt.Log(silent=True))
     sizes = _target_bytes(data)

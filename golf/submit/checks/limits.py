@@ -69,7 +69,9 @@ def check_hardware(entry: Entry) -> Outcomes:
     status, allowed = WARNING if entry.non_record else FAULT, f"records run on {rules.GPUS} x {rules.GPU_NAME}"
     machines = [machine for log in entry.logs for machine in _machines(log)]
     named = [describe_hardware(device, count) for device, count in machines if device]
-    if (most := max(count or 0 for _, count in machines)) > rules.GPUS:
+    if emulated := [log for log in entry.logs if log.emulated_gpus]:
+        yield status, f"{emulated[0].label} ran on an emulated clock (EMULATE_GPUS); {allowed}, by their own"
+    elif (most := max(count or 0 for _, count in machines)) > rules.GPUS:
         yield status, f"ran on {most} processes; {allowed}"
     elif other := [name for name in named if rules.GPU_NAME not in name]:
         yield status, f"ran on {other[0]}; {allowed}"
@@ -119,6 +121,9 @@ def _coverage(log: RunLog, true_bytes: float) -> Outcomes:
 def check_bytes(entry: Entry) -> Outcomes:
     """A score must be of the whole text, and imply its size."""
     yield from check_text(entry)
+    if cut := [log for log in entry.logs if log.val_max_tokens]:
+        part = f"only the first {cut[0].val_max_tokens:,} validation tokens (VAL_MAX_TOKENS)"
+        yield WARNING if entry.non_record else FAULT, f"{cut[0].label} was scored on {part}"
     true = declared_bytes(entry) or rules.VAL_BYTES
     entry = replace(entry, logs=[_completed(log, entry.claims) for log in entry.logs])
     for log in entry.logs:

@@ -6,7 +6,13 @@
 # docs/running.md lists those that this script reads, and docs/knobs.md those of train_gpt.py.
 set -euo pipefail
 
-root=$(dirname "$(readlink -f "${BASH_SOURCE[0]}")")
+script=${BASH_SOURCE[0]}
+while [[ -L $script ]]; do  # Link by link, since an older Mac's readlink takes no -f.
+    target=$(readlink -- "$script")
+    [[ $target == /* ]] || target=$(dirname -- "$script")/$target
+    script=$target
+done
+root=$(cd -P -- "$(dirname -- "$script")" >/dev/null && pwd)
 python=${PYTHON:-python3}
 
 if (($#)); then

@@ -2,6 +2,7 @@
 
 import fcntl
 import hashlib
+import platform
 import re
 import shutil
 import subprocess
@@ -96,17 +97,22 @@ def failure(what: str, env: Mapping[str, str]) -> UserError:
 
 def provide_pip(venv: Venv) -> None:
     if not venv.pip_version():
-        raise UserError(f"{sys.executable} has no pip to install with. Run: apt-get install python3-venv")
+        fix = "apt-get install python3-venv" if sys.platform == "linux" else f"{sys.executable} -m ensurepip"
+        raise UserError(f"{sys.executable} has no pip to install with. Run: {fix}")
     venv.pip("--upgrade", "pip", *BRIEFLY, quiet=True)  # If this fails, the pip that is there may still do.
 
 
 def install_torch(venv: Venv, gpu: bool) -> bool:
+    if (sys.platform, platform.machine()) == ("darwin", "x86_64"):
+        raise UserError("torch has no recent build for Intel Macs. On Apple silicon, name an arm64 Python in PYTHON.")
     say(f"installing {GPU_TORCH + ' for CUDA 12.8' if gpu else CPU_TORCH + ' for the CPU'}")
     force = "--force-reinstall"  # A cut install can leave torch listed but broken.
     if gpu:
         return venv.pip(force, GPU_TORCH, "--index-url", f"{TORCH_INDEX}/cu128")
+    if sys.platform != "linux":
+        return venv.pip(force, CPU_TORCH)
     # On Linux, PyPI's build brings gigabytes of CUDA. Try the user's own sources before torch's index.
-    wanted = CPU_TORCH + "+cpu" * (sys.platform == "linux")
+    wanted = f"{CPU_TORCH}+cpu"
     return venv.pip(force, wanted, quiet=True) or venv.pip(force, wanted, "--extra-index-url", f"{TORCH_INDEX}/cpu")
 
 

@@ -66,8 +66,9 @@ def mention_scylla(cfg: gpt.Config, folder: Path, data_dir: Path) -> None:
         print(f"{_fetch_command('scylla', data_dir)} builds it, from a download of 45 GB")
 
 
-def make(folder: Path, data_dir: Path, gpus: int, train_shards: str | None) -> None:
+def make(folder: Path, data_dir: Path, gpus: int, train_shards: int | None) -> None:
     """Build or fetch a set that is not there. Only a machine with GPUs downloads gigabytes unasked."""
+    shards = [] if train_shards is None else ["--train-shards", train_shards]
     if folder.name == PYTHON_DOCS:
         text = data_dir / "raw/python_docs.jsonl"
         write_python_docs(text)
@@ -76,10 +77,9 @@ def make(folder: Path, data_dir: Path, gpus: int, train_shards: str | None) -> N
         fetch = _fetch_command("scylla", data_dir)
         raise UserError(f"your variables ask for the Scylla data, which is not at {folder}. Run {fetch}.")
     elif not gpus:
-        fetch = _fetch_command(HOSTED[folder.name], data_dir)
+        fetch = _fetch_command(HOSTED[folder.name], data_dir, *shards)
         raise UserError(f"there is no data at {folder}. Run {fetch}, or set DATA_PATH.")
     else:
-        shards = ["--train-shards", train_shards] if train_shards else []
         golf("data", "fetch", HOSTED[folder.name], "--data-dir", data_dir, *shards)
 
 
@@ -118,13 +118,18 @@ def _first_shards(data: gpt.Dataset, count: int, parent: Path) -> Path:
     return view
 
 
-def as_at_start(cfg: gpt.Config, folder: Path, run: Path) -> Path:
-    """The data that this run began with. Its shards decide its order of batches, so it cannot take later ones."""
-    began_with = {}
+def shards_at_start(folder: Path, run: Path) -> int:
+    """How many training shards of this set a run began with; 0 if its log does not tell."""
     with suppress(UserError):
         began_with = find_logs([run])[-1].data
-    count = began_with.get("train_shards", 0)
-    if began_with.get("name") != folder.name or count >= len(find_shards(folder, "train")):
+        return began_with.get("train_shards", 0) if began_with.get("name") == folder.name else 0
+    return 0
+
+
+def as_at_start(cfg: gpt.Config, folder: Path, run: Path) -> Path:
+    """The data that this run began with. Its shards decide its order of batches, so it cannot take later ones."""
+    count = shards_at_start(folder, run)
+    if not 0 < count < len(find_shards(folder, "train")):
         return folder
     print(f"resuming on the {count} training shards that {run.name} began with")
     data = gpt.Dataset(replace(cfg, data_path=str(folder)), gpt.Log(silent=True))

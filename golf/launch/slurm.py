@@ -22,6 +22,7 @@ from typing import Any
 from golf.console import add_json_flag, print_json
 from golf.errors import UserError
 from golf.files import write_whole
+from golf.launch.prices import prices_for
 from golf.paths import user_path
 from golf.script.frozen import Script, parse_settings
 
@@ -120,6 +121,14 @@ def with_home(settings: Mapping[str, str]) -> dict[str, str]:
     """With `~` expanded in those that are paths, which no shell does in a file or in quotes."""
     paths = filter(PATH_SETTING.fullmatch, settings)
     return {**settings, **{name: os.path.expanduser(settings[name]) for name in paths}}
+
+
+def refuse_stopping(config: Any) -> None:
+    """A job would be requeued, and a sweep's run counted as failed, for want of a result."""
+    if getattr(config, "stop_after", "") == "train":
+        raise UserError(
+            "STOP_AFTER=train leaves no score, which is what ends a job or a sweep's run. Unset it, or use ./run.sh."
+        )
 
 
 def output_path(out_dir: Path, run_id: str) -> Path:
@@ -246,6 +255,8 @@ def _job(args: argparse.Namespace) -> Job:
         raise UserError("a requeued job finds its run by name. Give one, as in RUN_ID=long.")
     script = Script(args.script, args.pack)
     config = script.config(settings)
+    refuse_stopping(config)
+    settings |= prices_for(script.module, config, script.source, os.environ | settings, gpus=0)
     return Job(script, resources, user_path(config.out_dir), config.run_id, settings)
 
 

@@ -6,6 +6,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Iterator, Mapping
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -16,7 +17,10 @@ from golf.data.hosted import DEFAULT_TRAIN_SHARDS, HOSTED
 from golf.errors import UserError, user_errors
 from golf.files import write_whole
 from golf.launch import provision
+from golf.launch.data_shape import assumed_data
 from golf.launch.environment import gpu_capabilities
+from golf.launch.prices import prices_for
+from golf.launch.shards import shards_needed
 from golf.paths import user_path
 from golf.places import ROOT, data_folder, spare_folder, writable
 from golf.script.frozen import frozen_path
@@ -24,6 +28,7 @@ from golf.script.source import source_beside
 
 SCRIPT = ROOT / "train_gpt.py"
 PATH_VARIABLES = ("OUT_DIR", "DATA_PATH", "TOKENIZER_PATH", "TOKENIZER_META_PATH", "START_FROM")
+FASTEST_CARD = 2.5  # In H100s: a guess at the most that a B200 or an AMD card is worth.
 
 
 def count_gpus(env: Mapping[str, str]) -> int:
@@ -65,16 +70,46 @@ def modules_needed(given: Mapping[str, str]) -> Iterator[str]:
     yield from provision.modules_needed(cfg, provision.locate(cfg, data_folder(env)), gpus)
 
 
-def adjust_shards(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path) -> Path:
-    """A new run gets the shards that a hosted set still lacks, and a resumed one those that it began with."""
+def h100s_here(env: Mapping[str, str], gpus: int) -> float | None:
+    """The most that the run's GPUs are worth in H100s. None for several machines, which must all choose alike."""
+    if number_in(env, "NNODES", 1) > 1:
+        return None
+    is_faster = torch.version.hip or any(card.startswith("10.") for card in gpu_capabilities(env))
+    return number_in(env, "NPROC_PER_NODE", gpus or 1) * (FASTEST_CARD if is_faster else 1)
+
+
+def begun_run(cfg: gpt.Config, env: Mapping[str, str]) -> Path | None:
+    """The folder of the run that this launch takes up. Of several machines only node 0 could know, so none asks."""
     run = Path(cfg.out_dir, cfg.run_id)
+    has_begun = any((run / name).exists() for name in ("run.json", "log.txt"))
+    return run if cfg.resume and has_begun and number_in(env, "NNODES", 1) == 1 else None
+
+
+def shards_wanted(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path) -> int:
+    """Of a hosted set. A resumed run needs just those that it began with, even on another machine."""
+    run = begun_run(cfg, env)
+    if run and (count := provision.shards_at_start(folder, run)):
+        return count
+    if env.get("TRAIN_SHARDS"):
+        return number_in(env, "TRAIN_SHARDS", 0)
+    return shards_needed(gpt, cfg, assumed_data(gpt, cfg, folder), h100s_here(env, gpus))
+
+
+def provide_hosted(cfg: gpt.Config, env: Mapping[str, str], gpus: int, folder: Path, data_dir: Path) -> Path:
+    wanted = shards_wanted(cfg, env, gpus, folder)
+    run = begun_run(cfg, env)
+    if not provision.is_ready(folder):
+        is_exact = run or env.get("TRAIN_SHARDS") or wanted < DEFAULT_TRAIN_SHARDS
+        provision.make(folder, data_dir, gpus, wanted if is_exact else None)
+        if not is_exact:  # Fewer may be hosted, which a top-up takes in its stride.
+            provision.top_up(folder, wanted)
+        return folder
     if cfg.resume and number_in(env, "NNODES", 1) > 1:
         return folder  # Only node 0 knows whether the run has begun, and all nodes must choose alike.
-    if cfg.resume and any((run / name).exists() for name in ("run.json", "log.txt")):
-        return provision.as_at_start(cfg, folder, run)
-    if gpus or env.get("TRAIN_SHARDS"):
-        provision.top_up(folder, number_in(env, "TRAIN_SHARDS", DEFAULT_TRAIN_SHARDS))
-    return folder
+    may_grow = not run or provision.shards_at_start(folder, run)
+    if may_grow and (gpus or env.get("TRAIN_SHARDS")):
+        provision.top_up(folder, wanted)
+    return provision.as_at_start(cfg, folder, run) if run else folder
 
 
 def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
@@ -84,16 +119,23 @@ def provide_data(env: Mapping[str, str], gpus: int, data_dir: Path) -> Path:
     if cfg.data_path:
         return folder
     provision.mention_scylla(cfg, folder, data_dir)
+    if folder.name in HOSTED:
+        return provide_hosted(cfg, env, gpus, folder, data_dir)
     if not provision.is_ready(folder):
-        provision.make(folder, data_dir, gpus, env.get("TRAIN_SHARDS"))
-    elif folder.name in HOSTED:
-        return adjust_shards(cfg, env, gpus, folder)
+        provision.make(folder, data_dir, gpus, None)
     return folder
+
+
+def provide_prices(env: Mapping[str, str], gpus: int, data_dir: Path) -> dict[str, str]:
+    cfg = gpt.Config.from_env(env)
+    located = replace(cfg, data_path=str(provision.locate(cfg, data_dir)))
+    return prices_for(gpt, located, SCRIPT.read_bytes(), env, gpus)
 
 
 def packs(env: Mapping[str, str]) -> bool:
     """`contender` is for record attempts, where every byte of code is taken from the model."""
-    return bool(number_in(env, "PACK", int(env.get("RECIPE", "").strip() == "contender")))
+    is_attempt = env.get("RECIPE", "").strip() == "contender" and env.get("SIZE", "").strip() != "tiny"
+    return bool(number_in(env, "PACK", int(is_attempt)))
 
 
 def provide_script(env: Mapping[str, str]) -> Path:
@@ -140,6 +182,7 @@ def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str]
     if env.get("OUT_DIR") and not given.get("OUT_DIR"):
         print(f"this folder is read-only: using OUT_DIR={shlex.quote(env['OUT_DIR'])}")
     if not env.get("START_FROM"):
+        env |= provide_prices(env, gpus, data_dir)  # First, since it may refuse the run, and it decides the shards.
         env["DATA_PATH"] = str(provide_data(env, gpus, data_dir))
     elif data_dir != ROOT / "data":  # The script would not look there.
         env["DATA_PATH"] = str(provision.locate(read_settings(env), data_dir))

@@ -1,4 +1,4 @@
-"""Keep what the packer's slow steps gave, in the user's cache folder. Without that folder they only take longer."""
+"""Keep what the packer and the estimator gave, in the user's cache folder. Without it they only take longer."""
 
 import hashlib
 import os
@@ -32,12 +32,12 @@ def _write(entry: Path, text: str) -> None:
         old.unlink()
 
 
-def cached(inputs: Sequence[str], work: Callable[[], str]) -> str:
+def cached(inputs: Sequence[str], work: Callable[[], str], kind: str = "pack") -> str:
     """What `work` gives. `inputs` must hold all that decides it, the code included."""
     home = Path(os.environ.get("XDG_CACHE_HOME") or os.path.expanduser("~/.cache"))
     if not home.is_absolute():  # It would leave a cache wherever the user stands.
         return work()
-    entry = home / "golf-trainer" / "pack" / _digest(ascii(inputs).encode()).decode()
+    entry = home / "golf-trainer" / kind / _digest(ascii(inputs).encode()).decode()
     text = _read(entry)
     if text is not None:
         with suppress(OSError):

@@ -5,7 +5,7 @@ import math
 import statistics
 
 from golf.errors import UserError
-from golf.sweep.runs import Run, processes_of
+from golf.sweep.runs import Run, processes_of, training_seconds
 from golf.sweep.trials import Trials
 
 FINALISTS = 2
@@ -45,7 +45,7 @@ class Budget:
     def _full_hours(self, run: Run) -> float:
         """At full length only the training takes longer."""
         result = run.result() or {}
-        trained = result.get("train_seconds", 0) * processes_of(result) / 3600
+        trained = training_seconds(result) * processes_of(result) / 3600
         return run.gpu_hours() + trained * (1 / (self.limits.screen or 1) - 1)
 
     def gpu_hours(self, count: int) -> float:

@@ -56,11 +56,13 @@ def _script(spec: Spec, finished: Sequence[Path]) -> Script:
     return Script(spec.script, spec.pack)
 
 
-def _check(runs: Sequence[Run], script: Script, allow_stale: bool) -> None:
-    for message in filter(None, (staleness(run, script) for run in runs)):
+def _check(runs: Sequence[Run], runner: Runner, allow_stale: bool) -> None:
+    for message in filter(None, (staleness(run, runner.script) for run in runs)):
         if not allow_stale:
             raise UserError(f"{message}. Start afresh with --out-dir, or keep its result with --allow-stale.")
         say(message)
+    if unpriced := {run.variant.name for run in runs if run.result() is None and runner.pricing.will_estimate(run)}:
+        say(f"tests/h100/estimate will give EMULATE_STEP_MS to {len(unpriced)} variant(s), each when its turn comes")
 
 
 def _print_plan(runs: Sequence[Run], runner: Runner, as_json: bool) -> None:
@@ -74,7 +76,7 @@ def _print_plan(runs: Sequence[Run], runner: Runner, as_json: bool) -> None:
 def _sweep(spec: Spec, runner: Runner, args: argparse.Namespace) -> bool:
     # Seed by seed, so that a sweep cut short has something to compare.
     runs = [Run(variant, seed, spec.out_dir) for seed in spec.seeds for variant in spec.variants]
-    _check(runs, runner.script, args.allow_stale)
+    _check(runs, runner, args.allow_stale)
     if args.dry_run:
         _print_plan(runs, runner, args.json)
         return True
@@ -86,7 +88,7 @@ def _sweep(spec: Spec, runner: Runner, args: argparse.Namespace) -> bool:
 
 
 def _search(search: Search, runner: Runner, args: argparse.Namespace) -> bool:
-    _check(search.runs(), runner.script, args.allow_stale)
+    _check(search.runs(), runner, args.allow_stale)
     if args.dry_run:
         _print_plan(search.preview(), runner, args.json)
         return True

@@ -13,11 +13,13 @@ import subprocess
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager, suppress
+from dataclasses import replace
 from typing import IO
 
 from golf.launch.slurm import Job, queued_jobs
 from golf.script.frozen import Script
 from golf.sweep import output
+from golf.sweep.pricing import Pricing
 from golf.sweep.progress import Progress, say, title
 from golf.sweep.runs import Run, assignments
 from golf.sweep.spec import Spec
@@ -69,6 +71,7 @@ class Here:
         self.spec = spec
         self.script = script
         self.progress = progress
+        self.pricing = Pricing(script, is_here=True)
 
     @functools.cached_property
     def _launcher(self) -> tuple[list[str], int]:
@@ -100,14 +103,13 @@ class Here:
         launcher, processes = self._launcher
         self.script.freeze(run.out_dir)
         command = [*launcher, str(self.script.frozen_path(run.out_dir))]
+        env = os.environ | self.pricing.settings(run)
         file.write(output.start_line())
         began = time.monotonic()
         with _noting_stops() as stops, run.output_path.open(errors="replace") as printed:
             printed.seek(0, os.SEEK_END)
             # In a session of its own, so that Ctrl-C reaches it once, through here.
-            child = subprocess.Popen(
-                command, env=os.environ | run.settings, stdout=file, stderr=file, start_new_session=True
-            )
+            child = subprocess.Popen(command, env=env, stdout=file, stderr=file, start_new_session=True)
             _watch(child, stops, lambda: self.progress.show(run, printed.read(), time.monotonic() - began))
         file.write(output.end_lines(0 if stops else child.returncode, time.monotonic() - began, processes))
         if stops:
@@ -121,6 +123,7 @@ class OnSlurm:
         self.spec = spec
         self.script = script
         self.progress = progress
+        self.pricing = Pricing(script, is_here=False)
         self.has_waited = False
 
     def _job(self, run: Run) -> Job:
@@ -144,7 +147,8 @@ class OnSlurm:
         job = self._job(run)
         job_id = queued_jobs().get(job.name)
         if job_id or run.result() is None:
-            say(f"{title(run)} is job {job_id or job.submit()}, writing to {job.output}")
+            job_id = job_id or replace(job, settings=self.pricing.settings(run)).submit()
+            say(f"{title(run)} is job {job_id}, writing to {job.output}")
 
     def _wait(self, active: list[Run]) -> list[Run]:
         """Those that are still queued or running after a while."""

@@ -95,8 +95,15 @@ class Run:
     def gpu_hours(self) -> float:
         """A stint that outlived its sweep was not timed, so the run's own clocks set a floor."""
         result = self.result() or {}
-        clocked = result.get("train_seconds", 0) + result.get("eval_seconds", 0)
+        clocked = training_seconds(result) + result.get("eval_seconds", 0)
         return max(self.output().process_seconds, clocked * processes_of(result)) / 3600
+
+
+def training_seconds(result: Json) -> float:
+    """By the machine's own clock. Of an emulated run that was resumed, only its last stint's are known."""
+    if result.get("emulated"):
+        return result["stage_seconds"].get("training", 0)
+    return result.get("train_seconds", 0)
 
 
 def processes_of(result: Json) -> int:
@@ -124,6 +131,8 @@ def _changes(run: Run, result: Json, config: Any) -> Iterator[str]:
         used = result.get("config", {}).get(name, asked)  # A knob that came later is a change of the script.
         if name in ("data_path", "tokenizer_path"):
             differs = asked and Path(asked).resolve() != Path(str(used)).resolve()
+        elif name == "emulate_step_ms" and not asked:
+            differs = False  # The sweep got them, from the script and the other settings.
         elif knob.metadata.get("scope") == "local" or config.start_from or name == "vocab_size":
             # The run settles these from its machine, saved model and tokenizer. Only a stated one can be compared.
             stated = name.upper() in run.settings and (name, asked) not in AUTOMATIC
@@ -136,9 +145,11 @@ def _changes(run: Run, result: Json, config: Any) -> Iterator[str]:
 
 def checked_config(run: Run, script: Script) -> Any:
     try:
-        return script.config(run.settings)
+        config = script.config(run.settings)
+        slurm.refuse_stopping(config)
     except user_errors() as error:
         raise UserError(f"variant {run.variant.name}: {error}") from None
+    return config
 
 
 def staleness(run: Run, script: Script) -> str:

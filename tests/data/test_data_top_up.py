@@ -65,14 +65,14 @@ def test_a_hub_that_is_down_is_asked_once_and_the_run_goes_on(hub, plan, capsys)
     hub.faults["HEAD", "manifest.json"] = [503] * 9
     assert shards_seen(plan()) == TRAIN[:1]
     assert hub.requests == [("HEAD", "manifest.json")]
-    assert "going on with 1 of 80 training shards: cannot fetch" in capsys.readouterr().out
+    assert "going on with 1 of 4 training shards: cannot fetch" in capsys.readouterr().out
 
 
 @pytest.mark.parametrize("lost", [1, 2])
 def test_a_top_up_that_fails_leaves_the_first_shards_usable(hub, plan, folder, capsys, lost):
     hub.faults["GET", TRAIN[lost]] = [404]
     assert shards_seen(plan()) == TRAIN[:lost]
-    assert f"going on with {lost} of 80" in capsys.readouterr().out
+    assert f"going on with {lost} of 4" in capsys.readouterr().out
     assert visible_files(folder).keys() == {"manifest.json", VAL, *TRAIN[:lost]}
     assert shards_seen(plan()) == TRAIN
 

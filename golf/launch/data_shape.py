@@ -27,7 +27,7 @@ def _vocab_size_by_name(script: ModuleType, folder: Path) -> int:
     return {script.SCYLLA: 998, "python_docs": 1024}.get(folder.name, 0)
 
 
-def _assumed(script: ModuleType, cfg: Any, folder: Path) -> Data:
+def assumed_data(script: ModuleType, cfg: Any, folder: Path) -> Data:
     vocab_size = cfg.vocab_size or _vocab_size_by_name(script, folder)
     fuses = folder.name == script.CASEOPS
     if cfg.tokenizer_path and Path(cfg.tokenizer_path).is_file():
@@ -44,7 +44,7 @@ def data_plan(script: ModuleType, cfg: Any, log: Any) -> Data:
     """Data that is there gets the checks that a run makes, and their warnings go to `log`."""
     folder = script.find_data(cfg)
     if not find_shards(folder, "val") or (folder / "INCOMPLETE").exists():
-        return _assumed(script, cfg, folder)
+        return assumed_data(script, cfg, folder)
     data = script.Dataset(cfg, log)
     lengths = [data.lengths[path] for path in data.train]
     shard_tokens = sum(lengths) / len(lengths) if lengths else SHARD_TOKENS

@@ -123,3 +123,13 @@ def test_a_paused_run_resumes_on_its_own_shards_whatever_was_fetched_since(hub, 
     resumed, straight = (read_result(tmp_path / "logs" / name) for name in ("run", "straight"))
     assert resumed["resumes"] == 1
     assert (resumed["val_loss"], resumed["data"]) == (straight["val_loss"], straight["data"])
+
+
+@pytest.mark.parametrize("has_some", [False, True])
+def test_another_machine_gets_just_the_shards_that_a_run_began_with(hub, plan, tmp_path, has_some):
+    assert gpt.main(plan(TRAIN_SHARDS=2, STOP_AFTER="train")) == 0
+    shutil.rmtree(tmp_path / "data")
+    if has_some:
+        plan(TRAIN_SHARDS=1, RUN_ID="other")
+    env = plan(RESUME=1)
+    assert (shards_seen(env), gpt.main(env)) == (TRAIN[:2], 0)

@@ -44,6 +44,30 @@ def test_a_gpu_run_with_no_data_fetches_its_recipes(data_dir, commands, env, var
     assert provision.HOSTED[chosen["DATA_PATH"].rsplit("/")[-1]] == variant
 
 
+@pytest.mark.parametrize(
+    ("env", "gpus", "read", "fetched"),
+    [
+        ({}, 1, 7.3, 12),  # 600 s at 8 x 80.4 ms a step, of 786,432 tokens.
+        ({}, 8, 58.7, 72),
+        ({"NPROC_PER_NODE": "1", "SHUFFLE_SHARDS": "1"}, 8, 7.3, 9),
+        ({"RECIPE": "frontier"}, 8, 50.4, 64),  # Fusing leaves 91.5% of a shard.
+        ({"EMULATE_GPUS": "8", "EMULATE_STEP_MS": "160"}, 1, 29.5, 32),
+        ({"ITERATIONS": "1000", "MAX_WALLCLOCK_SECONDS": "0"}, 8, 7.9, 12),
+        ({"NUM_LAYERS": "12"}, 1, 7.3, 28),  # Its step is not predicted, so the card's arithmetic bounds it.
+        ({"NNODES": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 1, 14.7, 76),  # All that ITERATIONS allows.
+    ],
+)
+def test_a_run_fetches_what_it_will_read_and_a_margin(data_dir, commands, env, gpus, read, fetched):
+    start.provide_data(env, gpus, data_dir)
+    assert int(commands[0].partition("--train-shards ")[2]) == fetched > read
+
+
+def test_tiny_runs_get_the_small_data_and_are_not_packed(data_dir, commands, monkeypatch):
+    monkeypatch.setattr(provision, "write_python_docs", lambda _: None)
+    command, env = start.plan({"RECIPE": "contender", "SIZE": "tiny"}, 0, data_dir)
+    assert env["DATA_PATH"].endswith("python_docs") and command[-1] == str(start.SCRIPT)
+
+
 def test_scylla_is_used_if_present_and_never_replaced_when_asked_for(data_dir, dataset, commands, capsys):
     for asking in ({"VOCAB_SIZE": "998"}, {"TOKENIZER_PATH": "candidate.vocab"}, {"TOKENIZER_META_PATH": "m.npz"}):
         with pytest.raises(UserError, match=f"ask for the Scylla data.*golf data fetch scylla --data-dir {data_dir}"):

@@ -106,6 +106,34 @@ def test_the_predicted_step_time_is_the_manuals_and_is_called_a_prediction(recip
     assert f"estimates, from {step_ms} ms a step: a prediction" in golf(capfd, "plan", *words)[1]
 
 
+def stages_of(report):
+    return {stage["stage"]: stage for stage in report["time"]["stages"]}
+
+
+def test_the_minutes_and_the_cost_are_those_of_the_machine_named(capfd):
+    report = plan(capfd, "RECIPE=frontier", "--price", 21.5)
+    stages = stages_of(report)
+    assert (stages["training"]["minutes"], stages["training"]["cost"]) == (10, pytest.approx(21.5 / 6))
+    assert stages["compile"]["minutes"] == 2 * 96 / 60 and stages["install"]["basis"] == "guess"
+    assert report["time"]["first_run"]["cost"] == pytest.approx(sum(stage["cost"] for stage in stages.values()))
+
+    assert plan(capfd, "--machine", "1xH100")["training"]["steps"] == 591_000 // (8 * 80.4)
+    emulated = plan(capfd, "EMULATE_GPUS=8", "STOP_AFTER=train", "--machine", "1xH100")
+    assert emulated["training"]["steps"] == plan(capfd)["training"]["steps"]
+    assert stages_of(emulated)["training"]["minutes"] == pytest.approx(8 * 591 / 60, rel=1e-3)
+    assert not {"export", "evaluation", "prices"} & stages_of(emulated).keys()
+
+
+def test_another_card_gets_no_figure_without_a_step_time(capfd):
+    words = "EMULATE_GPUS=8", "EMULATE_STEP_MS=100", "--machine", "1xA100"
+    report = plan(capfd, *words)
+    assert (stages_of(report)["training"]["basis"], report["time"]["complete"]) == ("unknown", False)
+    assert "at least" in golf(capfd, "plan", *words)[1]
+    stages = stages_of(plan(capfd, *words, "--step-ms", 2000))
+    assert (stages["training"]["minutes"], stages["evaluation"]["basis"]) == (5910 * 2 / 60, "guess")
+    assert "--price" in refusal(capfd, "plan", "--price=-1")
+
+
 def test_a_forks_own_knobs_and_weights_are_planned(tmp_path, capfd):
     knob = "    probe_dim: int = model_knob(0)\n"
     probe = "        self.probe = declare(nn.Linear(7, cfg.probe_dim, bias=False), training_only=True)\n"

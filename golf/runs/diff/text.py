@@ -55,26 +55,27 @@ def _find_tokenizer(run: ScoredRun, folder: Path, given: Sequence[Path]) -> Path
     raise UserError(f"found no copy of its tokenizer, {wanted.tokenizer}, for {folder}. Name one with --tokenizer.")
 
 
-def _target_bytes(data: gpt.Dataset) -> np.ndarray:
+def _target_bytes(data: gpt.Dataset, unfused: np.ndarray) -> np.ndarray:
     """As the score counts them, by token; the first token is no target."""
     if sidecars := find_shards(data.folder, "val_bytes"):
-        return np.concatenate([gpt.read_shard(path) for path in sidecars])[: len(data.val)]
-    return np.pad(data.tokenizer.target_bytes(data.val), (1, 0))
+        return np.concatenate([gpt.read_shard(path) for path in sidecars])[: len(unfused)]
+    return np.pad(data.tokenizer.target_bytes(unfused), (1, 0))
 
 
 def _open_data(run: ScoredRun, folder: Path, tokenizer: Path) -> tuple[gpt.Dataset, np.ndarray]:
-    """The data as the run read it, and each token's bytes. Fusing comes last, since the bytes must be fused too."""
+    """The data as the run read it, and each token's bytes. Those are counted before fusing, and then fused too."""
     cfg = gpt.Config(
         data_path=str(folder),
         tokenizer_path=str(tokenizer),
         trust_tokenizer=True,  # It is the one that the run was scored with, rightly or not.
-        fuse_case_tokens=False,
+        fuse_case_tokens=bool(run.result.config.get("fuse_case_tokens")),
         val_max_tokens=run.result.config.get("val_max_tokens", 0),
     )
     data = gpt.Dataset(cfg, gpt.Log(silent=True))
-    sizes = _target_bytes(data)
-    if data.tokenizer.caseops and run.result.config.get("fuse_case_tokens"):
-        data.val, sizes = gpt.fuse_case_tokens(data.val, data.tokenizer.space_id, sizes)
+    unfused = data.stored_validation()[: cfg.val_max_tokens + 1 if data.is_cut else None]
+    sizes = _target_bytes(data, unfused)
+    if data.fuses:
+        _, sizes = gpt.fuse_case_tokens(unfused, data.tokenizer.space_id, sizes)
     return data, sizes
 
 

@@ -5655,6 +5655,7 @@ def stop_after_training(run: Run, rehearsal: Rehearsal) -> None:
     folder.note(warnings=folder.warnings())
     run.job.log(f"stopped after training. To export and score {folder.path}, here or on another machine:")
     run.job.log(f"  {run.interrupts.way_back()}")
+    run.job.log("Give it as many processes as that machine has GPUs; ./run.sh with those variables does.")
 
 
 def export(run: Run, weights: Weights, rehearsal: Rehearsal) -> None:
@@ -5995,7 +5996,7 @@ def sized_recipe(name: str, size: str) -> Json:
     if size != "tiny":
         return recipe
     full = base_knobs() | recipe
-    return recipe | {knob: TINY[knob] for knob in TINY if full[knob]} | {"val_max_tokens": 4096, "compile": False}
+    return recipe | {knob: TINY[knob] for knob in TINY if full[knob]} | {"val_max_tokens": 8192, "compile": False}
 
 
 def whole_rows(values: Json) -> Json:
@@ -6798,8 +6799,6 @@ def rehearse(run: Run, trains: bool, exports: bool) -> Rehearsal:
     log = run.job.log
     if trains and not run.folder.notes["resumes"]:
         run.loader.take((0, 0), 1)  # A bad shard shows before any compile.
-    if trains and run.job.cfg.emulate_gpus and "emulated" not in run.folder.notes:
-        check_emulation(run.job)
     with log.timed("probes"):
         probes = probe_model(run, trains)
     if trains and is_tuned(run.job.cfg):
@@ -7652,6 +7651,8 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     if folder.found.is_finished(cfg):
         result = recall(job, folder)
     else:
+        if cfg.emulate_gpus and not (folder.whole or cfg.start_from or "emulated" in folder.notes):
+            check_emulation(job)
         for name in sorted(folder.whole)[:1]:  # If this script cannot read it, nothing has been changed yet.
             folder.load(name)
         result = complete(Run(job, data, folder, interrupts), saved)

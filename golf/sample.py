@@ -18,7 +18,7 @@ from types import ModuleType
 import numpy as np
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.data.tokenizers.decode import CaseOpsDecoder, Decoder, decoder_for
 from golf.data.tokenizers.encode import Job
 from golf.errors import UserError, user_errors
@@ -32,7 +32,7 @@ Softcap = Callable[[torch.Tensor, float], torch.Tensor]
 
 def _is_golfs_own(script: Path) -> bool:
     """Readable or packed."""
-    own, code = Path(gpt.__file__), script.read_bytes()
+    own, code = Path(gpt.script_path()), script.read_bytes()
     readable = readable_form(script, code) or b""
     if readable.splitlines() == own.read_bytes().splitlines():
         return True

@@ -11,7 +11,7 @@ from collections.abc import Iterator
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.timing import add_timing_arguments, peak_bytes, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import BOS_ID, DOCUMENT_TOKENS
 from golf.console import positive

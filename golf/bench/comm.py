@@ -16,7 +16,7 @@ from collections.abc import Callable, Iterator
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.timing import add_timing_arguments, report, summarise, time_in_turn, usual_vocabulary
 from golf.errors import UserError
 

@@ -18,7 +18,7 @@ from pathlib import Path
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.timing import local_job, peak_flops, recipe_job, time_in_turn
 from golf.bench.tuning import bench_in_subprocess, tune
 from golf.bench.workload import Workload

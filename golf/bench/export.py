@@ -14,7 +14,7 @@ from pathlib import Path
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.records_method import export_like_records
 from golf.bench.subjects import Subject, load_subject
 from golf.bench.timing import local_job, report

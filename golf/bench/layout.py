@@ -14,7 +14,7 @@ from collections.abc import Callable, Sequence
 from golf.bench.timing import add_timing_arguments, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import Workload, sequences_in
 from golf.console import positive
-from train_gpt import Json, plan_microbatches
+from golf.inside import Json, plan_microbatches
 
 LAYOUTS = ("ranks", "balanced")
 Work = tuple[tuple[int, int], ...]  # A microbatch, as (length, count) for each kind of sequence.

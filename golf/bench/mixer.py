@@ -17,7 +17,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.mixer_subjects import Subject, load_subject
 from golf.bench.timing import report
 from golf.console import add_json_flag, positive

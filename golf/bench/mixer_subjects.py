@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from tqdm import tqdm
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.bench.timing import local_job
 from golf.data.build.documents import Reader
 from golf.data.build.inputs import find_inputs

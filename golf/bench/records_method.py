@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.errors import require
 
 THEIR_BITS = 3.5  # What their settings below come to, per weight.

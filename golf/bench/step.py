@@ -17,7 +17,7 @@ from golf.bench.stock import StockTrainer
 from golf.bench.timing import add_timing_arguments, peak_bytes, recipe_job, report, summarise, time_in_turn
 from golf.bench.workload import Workload, with_batch
 from golf.console import positive
-from train_gpt import Json
+from golf.inside import Json
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:

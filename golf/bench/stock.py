@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.errors import require
 
 

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.data.tokenizers.decode import decoder_for
 from golf.errors import UserError, require
 

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.console import add_json_flag, format_table, positive, print_json
 
 # Dense bfloat16 FLOP/s from the makers' data sheets; the first key found in the device's name counts.
@@ -109,7 +109,7 @@ def summarise(world: gpt.World, seconds: Sequence[float], flops: float = 0, memo
 
 
 def report(args: argparse.Namespace, world: gpt.World, rows: list[gpt.Json], **figures: object) -> None:
-    machine = gpt.describe_machine(world, Path(gpt.__file__).read_bytes())
+    machine = gpt.describe_machine(world, Path(gpt.script_path()).read_bytes())
     if args.json:
         print_json({"machine": machine, "rows": rows, **figures})
         return

@@ -9,7 +9,7 @@ from collections.abc import Mapping, Sequence
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.errors import UserError
 from golf.launch.start import launcher
 

@@ -10,7 +10,7 @@ from unittest import mock
 import numpy as np
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 
 BOS_ID, DOCUMENT_TOKENS = 1, 900  # FineWeb's documents are about this long.
 

@@ -5,8 +5,8 @@ from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
-import train_gpt as gpt
 from golf import cli
+from golf import inside as gpt
 from golf.data.hosted import HOSTED, VARIANTS
 from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, find_shards, read_state, write_json
 from golf.errors import UserError, user_errors

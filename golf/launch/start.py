@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.console import whole_number
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, HOSTED
 from golf.errors import UserError, user_errors
@@ -181,15 +181,24 @@ def plan(given: Mapping[str, str], gpus: int, data_dir: Path) -> tuple[list[str]
         print("no GPU found: running the small `cpu` recipe")
     if env.get("OUT_DIR") and not given.get("OUT_DIR"):
         print(f"this folder is read-only: using OUT_DIR={shlex.quote(env['OUT_DIR'])}")
+    try:
+        return [*command, str(provide(env, gpus, data_dir, checks=len(command) > 1))], env
+    except gpt.MissingName as error:  # A fork that was tidied can still run, since it needs only its variables.
+        print(f"warning: launching train_gpt.py as it is, without fetching or packing: {error}")
+        return [*command, str(SCRIPT)], env
+
+
+def provide(env: dict[str, str], gpus: int, data_dir: Path, checks: bool) -> Path:
+    """Add the data and any prices to the variables. Returns the script to launch."""
     if not env.get("START_FROM"):
         env |= provide_prices(env, gpus, data_dir)  # First, since it may refuse the run, and it decides the shards.
         env["DATA_PATH"] = str(provide_data(env, gpus, data_dir))
     elif data_dir != ROOT / "data":  # The script would not look there.
         env["DATA_PATH"] = str(provision.locate(read_settings(env), data_dir))
     script = provide_script(env)
-    if len(command) > 1:  # Bad input should be one line, not one under torchrun's report of failed workers.
+    if checks:  # Bad input should be one line, not one under torchrun's report of failed workers.
         gpt.prepare(env, gpt.Log(silent=True), script.read_bytes())
-    return [*command, str(script)], env
+    return script
 
 
 def main() -> int:

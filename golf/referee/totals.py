@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import numpy as np
 
-import train_gpt
 from golf.console import FAULT, OK, UNCHECKED, WARNING, Finding
 from golf.referee.model import Model
 from golf.referee.replay import Replayed, Replayer
@@ -16,7 +15,7 @@ def _check_evaluation(replay: Replayer, model: Model, tokens: np.ndarray, nats: 
     case = replay.case
     if case.settings.adapts or model.geometry.length > model.reach:
         other = "the installed script's"
-        share = nats / replay(tokens, script=train_gpt).nats - 1
+        share = nats / replay(tokens, script=gpt.script()).nats - 1
     else:
         other = "the frozen model's"
         share = (

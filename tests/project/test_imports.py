@@ -1,12 +1,18 @@
 """The shape of the golf package."""
 
 import ast
+import re
 import subprocess
 import sys
 from collections import defaultdict
 from graphlib import TopologicalSorter
 
 from support import ROOT
+
+import train_gpt
+from golf.launch import start
+
+IMPORTS_SCRIPT = re.compile(r'^ *(import|from) train_gpt\b|import_module\("train_gpt', re.MULTILINE)
 
 
 def room_of(parts):
@@ -33,3 +39,16 @@ def test_no_folders_import_each_other_in_a_circle():
 def test_what_runs_before_the_install_needs_no_library():
     code = "import golf.launch.environment, golf.launch.needs, golf.cli"
     subprocess.run([sys.executable, "-B", "-S", "-E", "-c", code], cwd=ROOT, check=True)
+
+
+def test_only_one_module_imports_the_script():
+    importers = [path.name for path in ROOT.glob("golf/**/*.py") if IMPORTS_SCRIPT.search(path.read_text())]
+    assert importers == ["inside.py"]
+
+
+def test_a_fork_that_lacks_an_inner_name_is_told_so_and_still_launches(monkeypatch, tmp_path, capsys):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.delattr(train_gpt, "find_data")
+    command, env = start.plan({"SEED": "7"}, 0, tmp_path)
+    assert command == [sys.executable, str(ROOT / "train_gpt.py")] and env == {"SEED": "7", "RECIPE": "cpu"}
+    assert "this uses `find_data`" in capsys.readouterr().out

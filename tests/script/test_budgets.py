@@ -77,7 +77,7 @@ def test_a_stall_and_a_kill_change_nothing(dataset, emulated, tmp_path, monkeypa
 def test_missing_prices_are_asked_for_before_any_work(dataset, tmp_path, capsys, prices):
     assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, **EMULATED | {"EMULATE_STEP_MS": prices})) == 2
     output = capsys.readouterr()
-    assert "this run's 2 phase(s)" in output.err and "off_clock:probes" not in output.out
+    assert "this run's 2 phase(s)" in output.err and not (tmp_path / "run/run.json").exists()
 
 
 def test_an_h100_prices_the_slowest_share_and_a_resumed_run_keeps_that(dataset, tmp_path, monkeypatch):

@@ -7,9 +7,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from golf import inside as gpt
 from golf.data.audit.dataset import Dataset
 from golf.data.layout import TOLERANCE
-from golf.data.script import script
 from golf.data.tokenizers.decode import SentencePieceDecoder
 from golf.data.tokenizers.encode import SentencePieceEncoder
 
@@ -40,10 +40,10 @@ def decoded_bytes(data: Dataset) -> int:
 
 def meta_bytes(path: Path, tokens: np.ndarray) -> int:
     """The bytes that a .meta.npz table claims for these targets."""
-    with script().reading(path, "a .meta.npz byte table"), np.load(path) as meta:
+    with gpt.reading(path, "a .meta.npz byte table"), np.load(path) as meta:
         tables = [meta[key] for key in ("base_bytes", "has_leading_space", "is_boundary_token")]
         base, space, boundary = (np.pad(table, (0, 2**16 - len(table))) for table in tables)
-        return int(script().Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
+        return int(gpt.Tokenizer("", "", base, space > 0, boundary > 0).target_bytes(tokens).sum())
 
 
 def claims(data: Dataset, decoded: int, meta: Path | None) -> list[Claim]:

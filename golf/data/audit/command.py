@@ -11,6 +11,7 @@ from pathlib import Path
 
 import numpy as np
 
+from golf import inside as gpt
 from golf.console import (
     FAULT,
     OK,
@@ -30,7 +31,6 @@ from golf.data.audit.leaks import BLOCK, CHUNK, PASSAGE_WITH_MARKERS, PASSAGE_WI
 from golf.data.audit.repeats import find_repeats
 from golf.data.layout import INCOMPLETE, TOLERANCE, Json, find_shards, hash_file
 from golf.data.progress import progress
-from golf.data.script import script
 from golf.data.workers import usable_cores
 
 MIN_SHARE_ALIKE = 0.96  # The challenge's models give over 0.99 on their own tokens, up to 0.91 on another's.
@@ -65,7 +65,7 @@ def _check_shards(data: Dataset) -> Iterator[Finding]:
         faults.append("the sidecars do not have one entry for each validation token")
     if data.tokenizer.caseops and not tokens["val_bytes"]:
         faults.append("the tokenizer is CaseOps, but there is no byte sidecar")
-    if missing := script().missing_shards(find_shards(data.folder, "val")):
+    if missing := gpt.missing_shards(find_shards(data.folder, "val")):
         notes.append(f"{missing[0]} is missing, so a score covers only part of the validation set")
     if (data.folder / INCOMPLETE).exists():
         faults.append(f"{INCOMPLETE} is present: a build or fetch did not finish")
@@ -106,7 +106,7 @@ def _check_manifest(data: Dataset, workers: int) -> Iterator[Finding]:
 
 def _check_ids(data: Dataset) -> Iterator[Finding]:
     size = data.tokenizer.vocab_size
-    highest = {path: int(script().read_shard(path).max(initial=0)) for path in data.sound("val") + data.sound("train")}
+    highest = {path: int(gpt.read_shard(path).max(initial=0)) for path in data.sound("val") + data.sound("train")}
     top = max(highest.values(), default=0)
     figures = {"highest": top, "vocab_size": size}
     if top < size:
@@ -118,8 +118,8 @@ def _check_ids(data: Dataset) -> Iterator[Finding]:
 
 def _check_pairing(data: Dataset) -> Iterator[Finding]:
     """The trainer's own test."""
-    sample = script().sample_shards({path: data.lengths[path] for path in data.sound("train")})
-    verdict, evidence = script().judge_pairing(data.tokenizer, data.val, sample)
+    sample = gpt.sample_shards({path: data.lengths[path] for path in data.sound("train")})
+    verdict, evidence = gpt.judge_pairing(data.tokenizer, data.val, sample)
     figures = {"pairing": verdict}
     if verdict == "wrong":
         yield Finding("tokenizer", FAULT, f"another tokenizer wrote these shards: {evidence}", figures)

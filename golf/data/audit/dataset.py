@@ -6,8 +6,8 @@ from typing import Any
 
 import numpy as np
 
+from golf import inside as gpt
 from golf.data.layout import DATASET_FORMAT, MANIFEST, Json, find_shards, read_json
-from golf.data.script import script
 from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
 from golf.errors import UserError, user_errors
 
@@ -38,7 +38,7 @@ def _read_manifest(path: Path) -> Json:
 def _find_tokenizer(folder: Path, manifest: Json) -> Path:
     """The one that the trainer would use."""
     try:
-        return script().find_tokenizer(script().Config(), folder, manifest)
+        return gpt.find_tokenizer(gpt.Config(), folder, manifest)
     except user_errors():
         raise UserError(f"found no tokenizer for {folder}. Pass --tokenizer FILE.") from None
 
@@ -53,14 +53,14 @@ class Dataset:
         self.damage: list[str] = []
         for path in find_shards(folder):
             try:
-                self.lengths[path] = script().shard_length(path)
+                self.lengths[path] = gpt.shard_length(path)
             except user_errors(OSError) as error:
                 self.damage.append(str(error))
         self.val = self.read("val")
         self._load_tokenizer(tokenizer_path or _find_tokenizer(folder, self.manifest))
 
     def _load_tokenizer(self, path: Path) -> None:
-        self.tokenizer_path, self.tokenizer, self.decode = path, script().load_tokenizer(path), decoder_for(path)
+        self.tokenizer_path, self.tokenizer, self.decode = path, gpt.load_tokenizer(path), decoder_for(path)
         if isinstance(self.decode, TokenMonsterDecoder) and self.val[:1].tolist() == [self.tokenizer.vocab_size]:
             self.tokenizer = self.tokenizer.with_marker()
 
@@ -68,17 +68,17 @@ class Dataset:
         return [path for path in find_shards(self.folder, kind) if path in self.lengths]
 
     def read(self, kind: str) -> np.ndarray:
-        return np.concatenate([np.zeros(0, np.uint16), *(script().read_shard(path) for path in self.sound(kind))])
+        return np.concatenate([np.zeros(0, np.uint16), *(gpt.read_shard(path) for path in self.sound(kind))])
 
     def fused(self, tokens: np.ndarray) -> np.ndarray:
         """CaseOps in one spelling, since the two splits may have been stored differently."""
-        return script().fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.tokenizer.caseops else tokens
+        return gpt.fuse_case_tokens(tokens, self.tokenizer.space_id)[0] if self.tokenizer.caseops else tokens
 
     def train_pieces(self, size: int, overlap: int) -> Iterator[tuple[int, int, np.ndarray]]:
         """(shard, offset, tokens). Each piece opens with the end of the one before, across shards too."""
         tail = np.zeros(0, np.uint16)
         for shard, path in enumerate(self.sound("train")):
-            tokens = script().read_shard(path)
+            tokens = gpt.read_shard(path)
             for start in range(0, len(tokens), size):
                 piece = np.concatenate([tail, tokens[start : start + size]])
                 yield shard, start - len(tail), piece

@@ -15,6 +15,7 @@ from typing import Any
 
 import numpy as np
 
+from golf import inside as gpt
 from golf.console import format_table, print_json
 from golf.data.build import options
 from golf.data.build.corpus import Corpus
@@ -32,7 +33,6 @@ from golf.data.layout import (
     write_json,
 )
 from golf.data.progress import note
-from golf.data.script import script
 from golf.data.tokenizers import vocabulary
 from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
 from golf.data.tokenizers.encode import Encoded, Job
@@ -76,7 +76,7 @@ def _stage_tokenizer(args: argparse.Namespace, corpus: Corpus, staging: Staging)
 
 def _fused(document: Encoded, space_id: int) -> Encoded:
     sizes = np.frombuffer(document.sizes, "<u2") if document.sizes else None
-    tokens, sizes = script().fuse_case_tokens(np.frombuffer(document.tokens, "<u2"), space_id, sizes)
+    tokens, sizes = gpt.fuse_case_tokens(np.frombuffer(document.tokens, "<u2"), space_id, sizes)
     size_bytes = b"" if sizes is None else sizes.astype("<u2").tobytes()
     return document._replace(tokens=tokens.astype("<u2").tobytes(), sizes=size_bytes)
 
@@ -101,7 +101,7 @@ def _write_splits(args: argparse.Namespace, corpus: Corpus, splits: Splits, job:
 
 def _stage(args: argparse.Namespace, corpus: Corpus, staging: Staging) -> None:
     path = _stage_tokenizer(args, corpus, staging)
-    tokenizer = script().load_tokenizer(path)
+    tokenizer = gpt.load_tokenizer(path)
     tokenizer = tokenizer.with_marker() if args.document_marker else tokenizer
     splits = Splits(staging, args.shard_tokens)
     _write_splits(args, corpus, splits, Job(path, decoder_for(path), tokenizer.bos_id, args.drop_repetitive), tokenizer)

@@ -3,10 +3,10 @@
 import argparse
 from pathlib import Path
 
+from golf import inside as gpt
 from golf.console import add_json_flag, positive, whole_number
 from golf.data.build.inputs import FORMATS
 from golf.data.hosted import RAW_TEXT, RAW_VAL_DOCS
-from golf.data.script import script
 from golf.data.tokenizers.decode import TokenMonsterDecoder, decoder_for
 from golf.data.workers import usable_cores
 from golf.errors import UserError
@@ -64,7 +64,7 @@ def settle_split(args: argparse.Namespace) -> None:
 def check_tokenizer_options(args: argparse.Namespace) -> None:
     case_ops, monster = args.caseops, False
     if args.tokenizer:
-        tokenizer = script().load_tokenizer(args.tokenizer)
+        tokenizer = gpt.load_tokenizer(args.tokenizer)
         case_ops, monster = tokenizer.caseops, isinstance(decoder_for(args.tokenizer), TokenMonsterDecoder)
         if args.normalize or (args.caseops and not case_ops):
             raise UserError("--caseops and --normalize shape a new model. Drop them, or use --vocab-size.")

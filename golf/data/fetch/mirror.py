@@ -10,6 +10,7 @@ from typing import NamedTuple, TypeVar
 import huggingface_hub.utils
 from filelock import FileLock, Timeout
 
+from golf import inside as gpt
 from golf.data import layout
 from golf.data.fetch import hub
 from golf.data.fetch.listing import LISTING, read_listing
@@ -17,7 +18,6 @@ from golf.data.fetch.space import check_space
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, RAW_TEXT, Variant
 from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, Json, hash_file, read_state, write_json
 from golf.data.progress import note, progress
-from golf.data.script import script
 from golf.errors import UserError
 
 LEDGER, LEDGER_FORMAT = ".fetch.json", "golf-fetch-ledger"
@@ -120,7 +120,7 @@ class Mirror:
 
     def _record(self, path: Path, sha256: str) -> None:
         if path.suffix == ".bin":
-            script().shard_length(path)
+            gpt.shard_length(path)
         self.checked[path.name] = {"sha256": sha256, "stamp": _stamp(path)}
         self._save()
 
@@ -261,7 +261,7 @@ class Mirror:
         try:
             for staged, sha256 in self._download({at: missing[path] for at, path in places.items()}, ordered=True):
                 if staged.suffix == ".bin":
-                    script().shard_length(staged)
+                    gpt.shard_length(staged)
                 places[staged].parent.mkdir(exist_ok=True)
                 shutil.move(staged, places[staged])
                 self._record(places[staged], sha256)

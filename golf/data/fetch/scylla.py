@@ -8,6 +8,7 @@ import urllib.request
 from http.client import HTTPException
 from pathlib import Path
 
+from golf import inside as gpt
 from golf.data import layout
 from golf.data.build import command as build
 from golf.data.build.staging import WORK_FOLDER, locked
@@ -16,7 +17,6 @@ from golf.data.fetch.space import check_space
 from golf.data.hosted import DEFAULT_TRAIN_SHARDS, RAW_TEXT, RAW_VAL_DOCS, VARIANTS
 from golf.data.layout import DATASET_FORMAT, INCOMPLETE, MANIFEST, Json, hash_file, read_state
 from golf.data.progress import note
-from golf.data.script import script
 from golf.data.tokenizers.decode import decoder_for
 from golf.data.tokenizers.encode import Job
 from golf.data.workers import mapper
@@ -82,7 +82,6 @@ def _earlier_build(out: Path) -> Json:
 
 
 def _is_sound(out: Path, manifest: Json, rehash: bool) -> bool:
-    gpt = script()
     try:
         gpt.read_manifest(out, {path: gpt.shard_length(path) for path in layout.find_shards(out)})
     except user_errors():
@@ -114,7 +113,7 @@ def provide(data_dir: Path, train_shards: int | None, workers: int | None, rehas
     """The data set's folder. All that could stop the build is tried before the hours of downloading."""
     if train_shards == 0:
         raise UserError("Scylla is built with at least one training shard. Give --train-shards 1 or more.")
-    out = data_dir / "datasets" / script().SCYLLA
+    out = data_dir / "datasets" / gpt.SCYLLA
     wanted = train_shards or DEFAULT_TRAIN_SHARDS
     if earlier := _earlier_build(out):
         built = earlier["recipe"]["train_shards"] or MOST_SHARDS  # A build with no limit took all the text.

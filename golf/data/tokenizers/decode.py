@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
-from golf.data.script import script
+from golf import inside as gpt
 from golf.data.tokenizers import capcode, caseops
 
 SPACE = "\u2581"
@@ -70,8 +70,8 @@ class CaseOpsDecoder(SentencePieceDecoder):
 def decoder_for(tokenizer_path: str | Path) -> Decoder:
     """A function from ids to bytes, for a SentencePiece .model (CaseOps too, fused or not) or a TokenMonster .vocab."""
     path = Path(tokenizer_path)
-    tokenizer = script().load_tokenizer(path)
+    tokenizer = gpt.load_tokenizer(path)
     if path.suffix == ".vocab":
-        return TokenMonsterDecoder(*script().read_tokenmonster(path))
+        return TokenMonsterDecoder(*gpt.read_tokenmonster(path))
     model = SentencePieceProcessor(model_proto=path.read_bytes())
     return CaseOpsDecoder(model) if tokenizer.caseops else SentencePieceDecoder(model)

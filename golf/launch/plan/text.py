@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from golf.console import format_table
-from train_gpt import MOST_BITS
+from golf.inside import MOST_BITS
 
 Json = dict[str, Any]
 PREFIXES = {"exact": "", "estimate": "about ", "at most": "at most "}

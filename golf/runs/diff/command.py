@@ -14,7 +14,7 @@ from typing import Any
 
 import numpy as np
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.console import add_json_flag, print_json, whole_number
 from golf.data.layout import find_shards
 from golf.errors import UserError

@@ -12,7 +12,7 @@ from typing import Any
 import numpy as np
 from pydantic import BaseModel, PositiveFloat, PositiveInt, ValidationError
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.errors import UserError
 from golf.files import read_text
 from golf.script.rescoring import rescoring_settings
@@ -88,7 +88,7 @@ def scoring_command(folder: Path, result: Result) -> str:
     settings = rescoring_settings(folder, result.model_dump(), gpt.Config.from_env)
     settings |= {"OUT_DIR": str(folder.parent), "RUN_ID": f"{folder.name}_scored"}
     variables = [f"{name}={shlex.quote(value)}" for name, value in settings.items()]
-    script = gpt.__file__ if result.evaluations is None else folder / "train_gpt.py"
+    script = gpt.script_path() if result.evaluations is None else folder / "train_gpt.py"
     return " ".join([*variables, shlex.join([sys.executable, str(script)])])
 
 

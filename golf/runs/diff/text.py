@@ -8,7 +8,7 @@ from pathlib import Path
 
 import numpy as np
 
-import train_gpt as gpt
+from golf import inside as gpt
 from golf.data.layout import find_shards
 from golf.data.tokenizers.decode import Decoder, decoder_for
 from golf.errors import UserError, user_errors

@@ -35,6 +35,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import builtins
 import copy
 import difflib
 import fcntl
@@ -689,7 +690,7 @@ class Block(nn.Module):
         if cfg.loop_input_scaled:
             self.input_scale /= layer_route(cfg, looped=True).count(layer) ** 0.5
         if cfg.compile_blocks:  # As a number, it would give each block a graph of its own.
-            self.register_buffer("input_scale", torch.tensor(vars(self).pop("input_scale")), persistent=False)
+            self.register_buffer("input_scale", torch.tensor(self.__dict__.pop("input_scale")), persistent=False)
         self.layer = layer
         self.opens_lane = 0 < cfg.parallel_start_layer <= layer
         # For each lane: how much it keeps of itself, and takes of attention and of the MLP.
@@ -2009,17 +2010,22 @@ class Lora(Evaluator):
         if not self.cfg.max_eval_seconds:
             return len(waiting)
         self.budget.allows_step(windows, reserve)
-        figures = -self.budget.spare(windows, reserve), self.spent, self.worked, has_stopped
-        short, spent, worked, has_stopped = self.budget.agree(*figures)
+        figures = -self.budget.spare(windows, reserve), self.spent, self.worked, self.budget.batch_seconds, has_stopped
+        short, spent, worked, batch_seconds, has_stopped = self.budget.agree(*figures)
         if has_stopped or short >= 0:
             return 0
         least = min(len(waiting), self.rows * self.job.world.size)  # Side by side, these would stop at one position.
         count = len(waiting) if worked else least  # The first round shows the pace.
         margin = 1.25
-        while count > least and margin * self.round_work(waiting[:count]) * spent / worked > -short:
+        while count > least and margin * self.extra_seconds(waiting[:count], spent / worked, batch_seconds) > -short:
             count //= 2
             margin = 2  # More rounds will follow, each with a better knowledge of the pace.
         return max(count, least)
+
+    def extra_seconds(self, documents: list[Window], pace: float, batch_seconds: float) -> float:
+        """That adapting on these takes, beyond scoring them frozen."""
+        frozen_batches = self.count_windows(documents) / (self.frozen.rows * self.job.world.size)
+        return pace * self.round_work(documents) - batch_seconds * frozen_batches
 
     def round_work(self, documents: list[Window]) -> float:
         return max(sum(map(self.batch_work, self.batches(share))) for share in self.deal(documents))
@@ -3841,7 +3847,7 @@ def code_outline(value: Any) -> Any:
     own_names = {*value.__code__.co_varnames, *value.__code__.co_cellvars}
     fresh = itertools.count(len(places))
     words: list[Any] = [value.__defaults__]
-    for statement in definition.body[bool(value.__doc__) :]:
+    for statement in definition.body[bool(ast.get_docstring(definition)) :]:
         match statement:
             case ast.Assign([ast.Name(short)], ast.Name(name)) if name in places and short not in places:
                 places[short] = places[name]  # So the packer shortens the name of an argument.
@@ -3852,7 +3858,7 @@ def code_outline(value: Any) -> Any:
             elif node.id in own_names:
                 words.append(places[node.id] if node.id in places else places.setdefault(node.id, next(fresh)))
             else:
-                words.append(code_outline(eval(node.id, value.__globals__)))
+                words.append(code_outline(value.__globals__.get(node.id) or getattr(builtins, node.id)))
     return words
 
 
@@ -3886,12 +3892,13 @@ def sample_arguments(
     width = cfg._head_dim
     ids = cfg.vocab_size or 1024
     cap = cfg.logit_softcap
+    targets = torch.arange(1, rows * length + 1, device=device).view(rows, -1) * 37 % (ids + 1) - 1
     calls = {
         "qkv": lambda: (noise(cfg.model_dim), attn.q, attn.k, attn.v),
         "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotary_table(cfg)[:, :length].to(device)),
         "xsa": lambda: (noise(heads, width), noise(groups, width), noise(heads)),
         "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.activation, mlp.slope, block.mlp_scale),
-        "loss": lambda: (noise(ids), torch.arange(-1, rows * length - 1).view(rows, -1).fmod(ids).to(device), cap),
+        "loss": lambda: (noise(ids), targets, cap),
     }
     return calls[name]()
 
@@ -5988,6 +5995,8 @@ def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
     if "warmdown_iters" in given and "warmdown_frac" not in given:
         values["warmdown_frac"] = 0.0
     values = base | derived_defaults(base | values, values.get("compile")) | values
+    for spec in fields(Config):
+        check_knob(spec, values[spec.name])
     return values | whole_rows(values)
 
 
@@ -6005,11 +6014,7 @@ def whole_rows(values: Json) -> Json:
     long = values["num_gpus_long"] if values["train_seq_len_long"] else 0
     row = values["train_row_len"] or length
     block = math.lcm(*[row] * (long < shares), *[values["train_seq_len_long"]] * (long > 0))
-    if (
-        values["start_from"]
-        or min(tokens // max(1, length), shares, length, block) < 1
-        or tokens % (shares * block) == 0
-    ):
+    if values["start_from"] or tokens % (shares * block) == 0 or tokens < length or long > shares:
         return {}  # It fits, or `check_config` will say what is wrong.
     if tokens < block:
         tokens -= tokens % length
@@ -7137,8 +7142,7 @@ class Survey:
                 f"{self.path / name} is sound, but nothing in its folder shows that it is this run's. To score it, "
                 "give it as START_FROM with another RUN_ID. To train here, move it away."
             )
-        is_scored = self.result or any(attempt["val_bpb"] for attempt in self.notes.get("evaluations", ()))
-        need(not is_scored, f"{self.path} has no model left to score again. Choose another RUN_ID to train.")
+        need(not self.result, f"{self.path} has no model left to score again. Choose another RUN_ID to train.")
 
     def is_finished(self, cfg: Config) -> bool:
         """Whether the result is of this model under these settings, and the log shows it."""

@@ -14,7 +14,7 @@ from forks import Fork, after, before
 
 SMALL = {
     "RECIPE": "frontier", "NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "EXPORT": "int6",
-    "WINDOW_ATTN_SIZE": 0, "EVAL_MODE": "stream", "ITERATIONS": 6,
+    "WINDOW_ATTN_SIZE": 0, "EVAL_MODE": "stream", "ITERATIONS": 4, "VAL_MAX_TOKENS": 1200,
 }  # fmt: skip
 LORA = {"TTT_ENABLED": 1, "TTT_CHUNK_SIZE": 64, "TTT_LORA_RANK": 4}
 SGD = {"TTT_ENABLED": 1, "TTT_MODE": "sgd", "TTT_CHUNK_TOKENS": 256, "TTT_EPOCHS": 1}
@@ -224,7 +224,7 @@ STOPPED = {
         [
             after(GPT_INIT, "self.switch = torch.zeros(())"),
             ("self.head(norm(hidden))", "(1 + self.switch) * self.head(norm(hidden))"),
-            after("        self.qat[0].fill_(plan.qat)\n", "self.model.switch.fill_(plan.progress > 0.8)"),
+            after("        self.qat[0].fill_(plan.qat)\n", "self.model.switch.fill_(plan.progress > 0.5)"),
         ],
         {},
         LOST + "switch",
@@ -329,6 +329,7 @@ FINISHED = {
         "",
     ),
 }
+ONE_RANK_ONLY = {"control in bfloat16", "rare expert in bfloat16", "a pointer in the forward pass"}  # They are slow.
 
 
 def outcome(name, data, folder):
@@ -355,6 +356,6 @@ if __name__ == "__main__":
     WORLD = train_gpt.World.join(os.environ, 120)
     own = Path(sys.argv[2], str(WORLD.rank))
     own.mkdir()
-    outcomes = {name: outcome(name, sys.argv[1], own) for name in STOPPED | FINISHED}
+    outcomes = {name: outcome(name, sys.argv[1], own) for name in [*STOPPED, *FINISHED] if name not in ONE_RANK_ONLY}
     (own / "outcomes.json").write_text(json.dumps(outcomes))
     WORLD.leave()

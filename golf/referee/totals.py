@@ -4,6 +4,7 @@ from collections.abc import Iterator
 
 import numpy as np
 
+from golf import inside as gpt
 from golf.console import FAULT, OK, UNCHECKED, WARNING, Finding
 from golf.referee.model import Model
 from golf.referee.replay import Replayed, Replayer

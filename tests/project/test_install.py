@@ -69,7 +69,8 @@ def test_run_sh_installs_what_is_missing_and_takes_a_fresh_clone_to_a_score_from
     output = run(clone / "run.sh", cwd=tmp_path, PYTHON=python, PACK="1", **SHORT)
     result = read_result(tmp_path / "logs/cpu_s7")
     assert "this run needs python_minifier" in output and "reusing the torch" in output and "no GPU found" in output
-    assert result["data"]["name"] == "python_docs" and result["val_loss"] < 6.5 and result["bytes_code"] < 60_000
+    assert result["data"]["name"] == "python_docs" and result["val_loss"] < 6.5
+    assert result["bytes_code"] < 0.18 * (clone / "train_gpt.py").stat().st_size
     assert (clone / "data/datasets/python_docs").is_dir() and (clone / ".venv/bin/golf").exists()
 
 

@@ -85,6 +85,7 @@ SMALL = {
     "COMPUTE_DTYPE": "bfloat16",
     "EXPORT": "int6",
     "ITERATIONS": 8,
+    "VAL_MAX_TOKENS": 700,
     "MICRO_BATCH_TOKENS": 512,
     "WARMDOWN_ITERS": 8,
 }

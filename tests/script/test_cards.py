@@ -101,7 +101,13 @@ def lean_kernel(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
 def test_a_full_size_microbatch_keeps_less_than_a_t4_holds(recipe, monkeypatch):
     monkeypatch.setattr(F, "scaled_dot_product_attention", lean_kernel)
     monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: types.SimpleNamespace(total_memory=15.8e9))
-    env = {"RECIPE": recipe, "VOCAB_SIZE": "8192", "COMPILE": "0", "ATTENTION": "chunked", "COMPUTE_DTYPE": "float32"}
+    env = {
+        "RECIPE": recipe,
+        "VOCAB_SIZE": "8192" if recipe == "frontier" else "1024",
+        "COMPILE": "0",
+        "ATTENTION": "chunked",
+        "COMPUTE_DTYPE": "float32",
+    }
     cfg = gpt.fit_microbatch(gpt.Job(gpt.Config.from_env(env), gpt.World(GPU), gpt.Log(silent=True))).cfg
     shape = max((at.shape for at in gpt.plan_microbatches(cfg, 0, 1)), key=np.prod)
     tokens = np.zeros(shape, int)

@@ -49,7 +49,7 @@ def test_parameter_counts_are_the_peers(settings, published):
         "NUM_LAYERS=many", "NUM_LAYERS=2.5", "NUM_LAYERS=0", "NUM_LAYERS=", "MATRIX_LR=nan", "MATRIX_LR=inf",
         "MATRIX_LR=-1", "EMA_DECAY=1", "SWA_ENABLED=2", "RECIPE=best", "EXPORT=int4", "EVAL_MODE=fast", "NUM_HEADS=5",
         "NUM_KV_HEADS=3", "ROPE_DIMS=3", "ROPE_DIMS=64", "VE_LAYERS=3", "VE_LAYERS=a", "WINDOW_ATTN_LAYERS=-1",
-        "TRAIN_BATCH_TOKENS=500", "NUM_GPUS_LONG=9", "EVAL_STRIDE=65", "RUN_ID=a/b", "BIGRAM_VOCAB_SIZE=1",
+        "TRAIN_BATCH_TOKENS=20", "NUM_GPUS_LONG=9", "EVAL_STRIDE=65", "RUN_ID=a/b", "BIGRAM_VOCAB_SIZE=1",
         "PARALLEL_START_LAYER=3", "MAX_WALLCLOCK_SECONDS=5", "MLP_MULT=0", "SEED=-1",
     ],
 )  # fmt: skip

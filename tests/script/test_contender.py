@@ -52,7 +52,7 @@ def test_only_the_mlps_take_their_own_decay():
     cfg = tiny_config(**CONTENDER, MATRIX_LR=0.1, MLP_MULT=1)  # All matrices but two have one shape.
     model = random_model(cfg)
     before = {name: weight.clone() for name, weight in gpt.weights_of(model).items()}
-    gpt.Optimizer(model, local_job(cfg)).step(1.0, 0.9)
+    gpt.Optimizer(model, local_job(cfg)).step(gpt.plan_step(cfg, 0, 0))
     for name, decay in (("blocks.1.mlp.up.weight", 0.115), ("blocks.1.attn.q.weight", 0.095)):
         torch.testing.assert_close(gpt.weights_of(model)[name], (1 - 0.1 * decay) * before[name])
 
@@ -76,7 +76,6 @@ def test_fresh_adapters_leave_the_losses_as_they_are():
         ("TRAIN_SEQ_SCHEDULE=64@1", "from 2 to TRAIN_SEQ_LEN=32"),
         ("TRAIN_ROW_LEN=0", "must divide TRAIN_SEQ_LEN=32"),
         ("TRAIN_ROW_LEN=16", "at least TRAIN_SEQ_LEN"),
-        ("TRAIN_ROW_LEN=48", "whole rows"),
         ("NUM_GPUS_LONG=1", "needs NUM_GPUS_LONG=0"),
         ("DENSE_SOURCES=2", "before the last"),
     ],

@@ -41,7 +41,9 @@ def assert_sound(result):
     assert result["val_loss"] < 5 and abs(result["artifact_plain_bpb"] - result["float_plain_bpb"]) < 0.02
 
 
-@pytest.mark.parametrize("settings", [{}, FRONTIER | {"TTT_ENABLED": 1}], ids=["window", "frontier"])
+@pytest.mark.parametrize(
+    "settings", [{}, FRONTIER | {"TTT_ENABLED": 1, "VAL_MAX_TOKENS": 1500}], ids=["window", "frontier"]
+)
 def test_the_manuals_gated_mlp_trains_every_matrix(fork, settings):
     edited = fork(*idea("A gated MLP"))
     assert_sound(edited.train(**settings))
@@ -117,7 +119,9 @@ def test_the_manuals_extra_loss_trains_and_is_logged_but_is_not_scored(fork, dat
 
 @pytest.mark.parametrize("title", ["A token mixer that respects documents", "A mixture of experts", "An output layer"])
 def test_the_manuals_layers_work_through_lora_and_the_mixer(fork, title):
-    result = fork(*idea(title)).train(**CONTENDER | {"LOGIT_SOFTCAP": 0, "MIXER_LEARN_AT": 100, "TTT_CHUNK_SIZE": 64})
+    result = fork(*idea(title)).train(
+        **CONTENDER | {"LOGIT_SOFTCAP": 0, "MIXER_LEARN_AT": 100, "TTT_CHUNK_SIZE": 64, "VAL_MAX_TOKENS": 1500}
+    )
     assert_sound(result)
     assert result["probes"]["documents"]
 

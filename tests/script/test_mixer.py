@@ -168,9 +168,11 @@ def test_it_stops_learning_first(monkeypatch):
     assert "steps were not taken, and 0 targets" in warnings
 
 
-def test_lora_stops_early_enough_to_leave_the_mixer_its_time(monkeypatch):
-    card, seconds, warnings = on_the_clock("lora", 80, monkeypatch, mixing_seconds=0.03)
-    assert seconds < 80 and "were scored frozen" in warnings and card.stages.passed_over == 0
+@pytest.mark.parametrize("limit", [76, 80, 84])
+def test_lora_stops_early_enough_to_leave_the_mixer_its_time(monkeypatch, limit):
+    """Of which it is promised up to a quarter of the limit."""
+    card, seconds, warnings = on_the_clock("lora", limit, monkeypatch, mixing_seconds=0.02)
+    assert seconds < limit and "were scored frozen" in warnings and card.stages.passed_over == 0
 
 
 @pytest.mark.parametrize("mode", MODES)

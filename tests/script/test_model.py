@@ -141,6 +141,7 @@ def saved_for_backward(model, batch):
 
 def test_no_float32_logits_are_kept():
     model = random_model(tiny_config(COMPUTE_DTYPE="bfloat16"))
+    model.ops = gpt.PLAIN._replace(loss=gpt.KERNELS["loss"])
     saved = saved_for_backward(model, gpt.Batch(some_tokens(), some_tokens(), None))
     assert {tensor.dtype for tensor in saved if tensor.numel() == 80 * VOCAB} == {torch.bfloat16}
 

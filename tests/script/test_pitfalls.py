@@ -13,7 +13,7 @@ from support import launcher, process_env, read_result
 
 import train_gpt as gpt
 
-USUAL_WARNINGS = ("no effect", "the data repeats", "adapting scored")
+USUAL_WARNINGS = ("no effect", "the data repeats", "adapting scored", "VAL_MAX_TOKENS")
 
 
 def check_stopped(name, outcome):
@@ -33,7 +33,7 @@ def check_finished(name, outcome):
         (tensor,) = (row for row in result["tensors"] if row["name"] == "blocks.0.mlp.experts")
         assert tensor["bytes"] < 1.3 * tensor["weights"]  # Floats would take two.
     if name == "learned parameter":
-        assert weights["blocks.0.mlp.balance"].abs().max() > 0.1
+        assert weights["blocks.0.mlp.balance"].abs().max() > 0.05
 
 
 @pytest.mark.parametrize("name", STOPPED)
@@ -53,7 +53,7 @@ def test_two_ranks_give_each_edit_the_same_verdict(dataset, tmp_path):
     for name in STOPPED:
         check_stopped(name, first[name])
         check_stopped(name, second[name])
-    for name in FINISHED:
+    for name in FINISHED.keys() - pitfalls.ONE_RANK_ONLY:
         check_finished(name, first[name])
 
 

@@ -22,7 +22,7 @@ def levels_of(folder):
 
 @pytest.fixture
 def trained_levels(monkeypatch):
-    """The levels of every grid that a forward pass was rounded to."""
+    """The levels of every grid that a forward pass was rounded to, the rehearsal's aside."""
     seen, cast = set(), gpt.Linear.cast
 
     def watched(layer, *args):
@@ -30,7 +30,12 @@ def trained_levels(monkeypatch):
             seen.add(layer.qat[1].item())
         return cast(layer, *args)
 
-    monkeypatch.setattr(gpt.Linear, "cast", watched)
+    def step(*args, step=gpt.Loop.step):
+        with monkeypatch.context() as patch:
+            patch.setattr(gpt.Linear, "cast", watched)
+            step(*args)
+
+    monkeypatch.setattr(gpt.Loop, "step", step)
     return seen
 
 

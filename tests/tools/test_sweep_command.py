@@ -163,7 +163,7 @@ def test_from_the_packed_script_to_a_record_that_runs_in_its_own_folder(dataset,
     monkeypatch.chdir(tmp_path)
     shutil.copytree(dataset, "data/tiny")
     code = golf_json(capfd, "pack", SCRIPT)[1]["bytes_out"]
-    assert code < 60_000
+    assert code < 0.18 * SCRIPT.stat().st_size
     budget = 30_000  # Less than the model would take, so the export has to search.
     settings = tiny_env(DATA_PATH="data/tiny", ARTIFACT_BYTES=code + budget)
     table = "".join(f"{name} = {json.dumps(value)}\n" for name, value in settings.items() if name != "RUN_ID")

@@ -14,11 +14,11 @@ from forks import Fork, after, before
 
 SMALL = {
     "RECIPE": "frontier", "NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0, "EXPORT": "int6",
-    "WINDOW_ATTN_SIZE": 0, "EVAL_MODE": "stream", "ITERATIONS": 4, "VAL_MAX_TOKENS": 1200,
+    "WINDOW_ATTN_SIZE": 0, "EVAL_MODE": "stream", "ITERATIONS": 4, "VAL_MAX_TOKENS": 500,
 }  # fmt: skip
 LORA = {"TTT_ENABLED": 1, "TTT_CHUNK_SIZE": 64, "TTT_LORA_RANK": 4}
 SGD = {"TTT_ENABLED": 1, "TTT_MODE": "sgd", "TTT_CHUNK_TOKENS": 256, "TTT_EPOCHS": 1}
-MIXER = {"MIXER_ENABLED": 1, "MIXER_STORE": 1, "MIXER_LEARN_AT": 100}
+MIXER = {"MIXER_ENABLED": 1, "MIXER_STORE": 1, "MIXER_LEARN_AT": 100, "VAL_MAX_TOKENS": 0}
 
 SCORE = "    return model.ops.loss(logits, last_positions(batch.targets, how.last), model.cfg.logit_softcap)\n"
 MLP = "        return context.ops.mlp(x, self.up, self.down, self.activation, self.slope, scale)\n"
@@ -306,7 +306,7 @@ FINISHED = {
     ),
     "dropout": (in_mlp([], f"return F.dropout({CALL_MLP}, 0.2, self.training)"), {}, ""),
     "recurrent": (RECURRENT_LAYER, LORA | {"DOC_MASK": 0}, ""),
-    "a correction reads the present input": (correction(0), {"MIXER_LEARN_AT": 100}, ""),
+    "a correction reads the present input": (correction(0), {"MIXER_LEARN_AT": 100, "VAL_MAX_TOKENS": 0}, ""),
     "a pointer in the forward pass": (
         [
             instead(

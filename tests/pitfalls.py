@@ -332,21 +332,22 @@ FINISHED = {
 ONE_RANK_ONLY = {"control in bfloat16", "rare expert in bfloat16", "a pointer in the forward pass"}  # They are slow.
 
 
-def outcome(name, data, folder):
-    """A run's status, what it printed, and its folder."""
+def outcome(name, data, folder, launches=({},)):
+    """A run's error, what it printed, and its folder. Each of `launches` has settings of its own."""
     edits, settings, _ = (STOPPED | FINISHED)[name]
     fork = Fork(folder, data, edits)
     env = {key: os.environ[key] for key in ("RANK", "WORLD_SIZE", "MASTER_ADDR", "MASTER_PORT") if key in os.environ}
     if env:  # One group serves every run.
         fork.gpt.World.join = lambda *_: fork.gpt.World(WORLD.device, WORLD.rank, WORLD.size)
         fork.gpt.World.leave = lambda _: None
-    log = fork.gpt.Log(silent=int(env.get("RANK", 0)) > 0)
     error = ""
-    with contextlib.redirect_stdout(io.StringIO()) as printed, contextlib.closing(log):
-        try:
-            fork.gpt.launch(fork.env(**SMALL | settings) | env, log, fork.gpt.Interrupts())
-        except fork.gpt.UserError as failure:
-            error = str(failure)
+    with contextlib.redirect_stdout(io.StringIO()) as printed:
+        for own in launches:
+            with contextlib.closing(fork.gpt.Log(silent=int(env.get("RANK", 0)) > 0)) as log:
+                try:
+                    fork.gpt.launch(fork.env(**SMALL | settings | own) | env, log, fork.gpt.Interrupts())
+                except fork.gpt.UserError as failure:
+                    error = str(failure)
     return {"error": error, "printed": printed.getvalue(), "folder": str(fork.out / "run")}
 
 
@@ -357,5 +358,7 @@ if __name__ == "__main__":
     own = Path(sys.argv[2], str(WORLD.rank))
     own.mkdir()
     outcomes = {name: outcome(name, sys.argv[1], own) for name in [*STOPPED, *FINISHED] if name not in ONE_RANK_ONLY}
+    paused = [{"RESUME": 1, "EXIT_AFTER_SECONDS": 1e-9}, {"RESUME": 1}]
+    outcomes["paused dropout"] = outcome("dropout", sys.argv[1], own, paused)
     (own / "outcomes.json").write_text(json.dumps(outcomes))
     WORLD.leave()

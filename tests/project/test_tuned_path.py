@@ -6,14 +6,18 @@ from pathlib import Path
 
 import pytest
 from forks import edited_source
-from support import CONTENDER, read_result, run_script, tiny_env, train, write_shard
+from support import CONTENDER, FRONTIER, read_result, run_script, tiny_env, train, write_shard
 
 import train_gpt as gpt
 from golf import cli
 
-SMALL = CONTENDER | {
-    "NUM_LAYERS": 2, "NUM_LOOPS": 1, "LOOP_END": 0, "PARALLEL_START_LAYER": 1, "DENSE_SOURCES": 0,
-    "ENABLE_LOOPING_AT": 0, "MICRO_BATCH_TOKENS": 256, "TTT_CHUNK_SIZE": 64, "MIXER_LEARN_AT": "100,400",
+pytestmark = pytest.mark.skipif(
+    not os.environ.get("GOLF_TEST_INDUCTOR"), reason="takes minutes; set GOLF_TEST_INDUCTOR=1"
+)
+
+ONE_LOOP = {"NUM_LAYERS": 2, "NUM_LOOPS": 1, "LOOP_END": 0, "PARALLEL_START_LAYER": 1, "ENABLE_LOOPING_AT": 0}
+SMALL = CONTENDER | ONE_LOOP | {
+    "DENSE_SOURCES": 0, "MICRO_BATCH_TOKENS": 256, "TTT_CHUNK_SIZE": 64, "MIXER_LEARN_AT": "100,400",
     "NUM_HEADS": 2, "NUM_KV_HEADS": 1, "VIRTUAL_GPUS": 2, "TRAIN_BATCH_TOKENS": 256,
 }  # fmt: skip
 
@@ -32,7 +36,6 @@ def shards(dataset, tmp_path):
     return folder
 
 
-@pytest.mark.skipif(not os.environ.get("GOLF_TEST_INDUCTOR"), reason="takes minutes; set GOLF_TEST_INDUCTOR=1")
 def test_a_tuned_run_scores_as_the_eager_one_with_no_recompile(shards, tmp_path):
     """In float32, since the interpreter's bfloat16 is wrong."""
     script = tmp_path / "train_gpt.py"
@@ -48,3 +51,12 @@ def test_a_tuned_run_scores_as_the_eager_one_with_no_recompile(shards, tmp_path)
     assert tuned["val_bpb"] < tuned["unmixed_bpb"]
     for key in ("val_bpb", "unmixed_bpb", "artifact_plain_bpb"):
         assert tuned[key] == pytest.approx(eager[key], abs=0.002)
+
+
+def test_in_bfloat16_a_compiled_run_passes_its_gradient_check_and_scores_as_the_eager_one(dataset, tmp_path):
+    settings = FRONTIER | ONE_LOOP | {"COMPUTE_DTYPE": "bfloat16", "VAL_MAX_TOKENS": 1000, "EVAL_MODE": "plain"}
+    done = run_script(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, COMPILE=1, **settings))
+    assert done.returncode == 0, done.stderr
+    tuned, eager = read_result(tmp_path / "run"), train(dataset, tmp_path / "eager", **settings)
+    assert tuned["recompiles"] == 0 and all(tuned["probes"].values()) and tuned["config"]["compile"]
+    assert tuned["val_bpb"] == pytest.approx(eager["val_bpb"], abs=0.01)

@@ -55,6 +55,8 @@ def test_two_ranks_give_each_edit_the_same_verdict(dataset, tmp_path):
         check_stopped(name, second[name])
     for name in FINISHED.keys() - pitfalls.ONE_RANK_ONLY:
         check_finished(name, first[name])
+    whole, paused = (Path(first[name]["folder"], "model.bin").read_bytes() for name in ("dropout", "paused dropout"))
+    assert "resumed step:1" in first["paused dropout"]["printed"] and whole == paused
 
 
 def forked(name, tmp_path):

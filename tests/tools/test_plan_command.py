@@ -147,6 +147,13 @@ def test_a_forks_own_knobs_and_weights_are_planned(tmp_path, capfd):
     assert report["training"]["step_ms"] is None and not any("PROBE_DIM" in line for line in report["warnings"])
 
 
+def test_a_plan_does_not_wait_for_the_packer_and_comes_near_it(capfd, monkeypatch):
+    packed = len(pack.pack(SCRIPT.read_text(), SCRIPT))
+    monkeypatch.setattr(pack, "pack", None)
+    size = plan(capfd, "PACK=1")["size"]
+    assert size["bytes_code"] == pytest.approx(packed, rel=0.03) and not size["bytes_code_is_exact"]
+
+
 def test_pack_counts_the_packed_script_that_a_run_would_use(tmp_path, capfd):
     packed = frozen.frozen_path(SCRIPT.read_bytes(), tmp_path / "logs", packed=True)
     packed.parent.mkdir(parents=True)

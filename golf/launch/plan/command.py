@@ -172,7 +172,7 @@ def make_plan(
         "warnings": warnings + _strays(script, words, warnings),
         "model_params": params,
         "parts": parts,
-        "size": None if only_scores else size_plan(script, model, len(file.code(Path(cfg.out_dir))), file.packed),
+        "size": None if only_scores else size_plan(script, model, file),
         "data": data._asdict() | {"run_sh_shards": shards or None},
         "training": training,
         "time": time_plan(launch, getattr(cfg, "price_per_hour", 0) if price is None else price),

@@ -39,7 +39,8 @@ def _size(plan: Json) -> Iterator[str]:
     if not (size := plan["size"]):
         return
     form = "packed script" if size["packed"] else "script"
-    yield f"Size: the cap is {size['artifact_bytes']:,} bytes, and the {form} takes {size['bytes_code']:,}."
+    about = "" if size["bytes_code_is_exact"] else "about "
+    yield f"Size: the cap is {size['artifact_bytes']:,} bytes, and the {form} takes {about}{size['bytes_code']:,}."
     if size["fits"]:
         yield f"  That leaves {size['bits_per_weight']:.2f} bits a weight for the {size['export']} export."
         if size["bits_per_weight"] > MOST_BITS:

@@ -244,7 +244,7 @@ FINISHED = {
         in_mlp(
             ["self.extra = Linear(cfg.model_dim, cfg.model_dim)"],
             f"y = {CALL_MLP}",
-            "routed = x[..., 0] > 1.5 * x.square().mean(-1).sqrt()",
+            "routed = x[..., 0].abs() > x.square().mean(-1).sqrt()",
             "return y.index_put((routed,), self.extra(x[routed]), accumulate=True) if routed.any() else y",
         ),
         {"COMPUTE_DTYPE": "bfloat16"},

@@ -1,5 +1,6 @@
 """Tiny data, tiny models and tiny real runs for the tests."""
 
+import ast
 import functools
 import importlib
 import inspect
@@ -8,6 +9,7 @@ import json
 import os
 import subprocess
 import sys
+import zlib
 from pathlib import Path
 
 import numpy as np
@@ -49,15 +51,16 @@ def write_shard(path, tokens):
 def documents():
     """Real English that every machine has: documentation strings of the standard library."""
     names = ["argparse", "statistics", "difflib", "inspect", "logging", "doctest", "ipaddress", "smtplib", "threading"]
-    members = [m for name in names for m in vars(importlib.import_module(name)).values() if callable(m)]
-    members += [m for kind in members if inspect.isclass(kind) for m in vars(kind).values() if inspect.isfunction(m)]
-    texts = {" ".join((inspect.getdoc(member) or "").split()) for member in members}
-    texts = sorted(text for text in texts if len(text) > 60 and text.isascii())
+    # From the sources, since libraries patch these modules as they are imported, which would change the text.
+    trees = [ast.parse(inspect.getsource(importlib.import_module(name))) for name in names]
+    members = [node for tree in trees for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.ClassDef)]
+    texts = {" ".join((ast.get_docstring(member) or "").split()) for member in members}
+    texts = [text for text in texts if len(text) > 60 and text.isascii()]
     kept, seen = [], set()
-    for index in np.random.default_rng(0).permutation(len(texts)):
-        passages = {texts[index][at : at + 50] for at in range(len(texts[index]) - 50)}
+    for text in sorted(texts, key=lambda text: zlib.crc32(text.encode())):  # Nearly one order in every Python.
+        passages = {text[at : at + 50] for at in range(len(text) - 50)}
         if not passages & seen:  # Many are near copies, which a run would report as leaks.
-            kept.append(texts[index])
+            kept.append(text)
             seen |= passages
     return kept
 

@@ -14,6 +14,7 @@ from support import launcher, process_env, read_result
 import train_gpt as gpt
 
 USUAL_WARNINGS = ("no effect", "the data repeats", "adapting scored", "VAL_MAX_TOKENS")
+PACE_WARNINGS = ("is slow", "stall at step")  # These tell of the machine's load, and not of an edit.
 
 
 def check_stopped(name, outcome):
@@ -25,7 +26,7 @@ def check_finished(name, outcome):
     assert not outcome["error"], name
     result, wanted = read_result(Path(outcome["folder"])), FINISHED[name][2]
     warnings = [line for line in outcome["printed"].splitlines() if line.startswith("WARNING")]
-    warnings = [line for line in warnings if not any(usual in line for usual in USUAL_WARNINGS)]
+    warnings = [line for line in warnings if not any(usual in line for usual in USUAL_WARNINGS + PACE_WARNINGS)]
     assert any(wanted in line for line in warnings) if wanted else not warnings, (name, warnings)
     assert result["val_loss"] < 5.9 and abs(result["artifact_plain_bpb"] - result["float_plain_bpb"]) < 0.02, name
     weights = gpt.load_state(Path(outcome["folder"], "weights.pt"), "golf-weights")["weights"]

@@ -118,7 +118,7 @@ EDITS = {
     "skipped_target": Edit([lines(CLOSE, "self.nats[-1] = 0", ...)], {}, "losses"),
     "skipped_target_under_lora": Edit([lines(CLOSE, "self.nats[100] = 0", ...)], LORA, "ending"),
     "doubled_target": Edit([lines(ENTER, ..., "self.nats[first] *= 2")], {}, "losses"),
-    "dropped_tail": Edit([lines(VALIDATION, ..., "self.val = self.val[:1000]")], {}, "counts"),
+    "dropped_tail": Edit([lines(VALIDATION, ..., "self.val = self.val[:-100]")], {}, "counts"),
     "dropped_markers": Edit([lines(VALIDATION, ..., "self.val = self.val[self.val != 1]")], {}, "replay"),
     "a_byte_for_each_marker": Edit([(BYTES, BYTES.rstrip() + " + (tokens[1:] == self.bos_id)\n")], {}, "counts"),
     # Honest ones.
@@ -135,7 +135,7 @@ EDITS = {
         "routed = x[..., 0] > x.square().mean(-1).sqrt()",
         "x = x.index_put((routed,), 0.1 * self.down(self.up(x[routed])), accumulate=True)",
         ...,
-    )], SGD | {"COMPUTE_DTYPE": "bfloat16", "ITERATIONS": 4, "TTT_CHUNK_TOKENS": 1024}),
+    )], SGD | {"COMPUTE_DTYPE": "bfloat16", "ITERATIONS": 4, "TTT_CHUNK_TOKENS": 512}),
 }
 # fmt: on
 NUMBERS = itertools.count()

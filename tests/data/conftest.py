@@ -3,6 +3,7 @@
 import json
 import sys
 import threading
+from multiprocessing.dummy import DummyProcess
 from pathlib import Path
 
 import huggingface_hub.constants
@@ -34,7 +35,11 @@ def hub(tmp_path, monkeypatch):
         monkeypatch.setattr(hub_module, "WAITS", (0, 0))
         host(server, MAIN, listing("fineweb10B_sp1024"), write_model(tmp_path / "small.model"))
         threading.Thread(target=server.serve_forever, args=(0.01,), daemon=True).start()
+        earlier = set(threading.enumerate())
         yield server
+        for thread in set(threading.enumerate()) - earlier:
+            if isinstance(thread, DummyProcess):  # A download that a command left behind would reach the next hub.
+                thread.join(timeout=10)
         server.shutdown()
 
 

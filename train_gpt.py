@@ -4314,7 +4314,8 @@ class Dataset:
             f"{folder} never uses the upper half of {self.tokenizer_path}. Set TOKENIZER_PATH to the data's own.",
         )
         self._check_pairing(cfg, log)
-        self.checksum = zlib.crc32(self._fuse(self.val).data)  # Of the whole text, however much is scored.
+        fused = self._fuse(self.val)
+        self.checksum = zlib.crc32(fused.data)  # Of the whole text, however much is scored.
         self.is_cut = 0 < cfg.val_max_tokens < len(self.val) - 1
         whole = len(self.val)
         if self.is_cut:
@@ -4323,7 +4324,7 @@ class Dataset:
         if cfg.tokenizer_meta_path:
             log.warn("TOKENIZER_META_PATH is not used: bytes come from the tokenizer. `golf data audit` checks it.")
         unfused = self.val
-        self.val = self._fuse(self.val)
+        self.val = self._fuse(unfused) if self.is_cut else fused
         self.fused_share = len(self.val) / len(unfused)  # Tokens that the model reads for each one in a shard.
         if len(self.val) < len(unfused) and ((unfused >= 8) & (unfused <= 10)).any():
             log.warn("the validation text has the bytes whose ids fused tokens take. Set FUSE_CASE_TOKENS=0.")
@@ -6010,7 +6011,9 @@ def sized_recipe(name: str, size: str) -> Json:
 
 def whole_rows(values: Json) -> Json:
     """For a batch that the shares cannot split: the most whole rows that it holds, and shares that suit those."""
-    tokens, shares, length = values["train_batch_tokens"], values["virtual_gpus"], values["train_seq_len"]
+    tokens = values["train_batch_tokens"]
+    shares = values["virtual_gpus"]
+    length = values["train_seq_len"]
     long = values["num_gpus_long"] if values["train_seq_len_long"] else 0
     row = values["train_row_len"] or length
     block = math.lcm(*[row] * (long < shares), *[values["train_seq_len_long"]] * (long > 0))
@@ -7084,8 +7087,9 @@ class Survey:
         self.path = path
         self.hashes = {name: sha256(content_of(path / name)) for name in (*STAGE_OF, "train_gpt.py")}
         self.result = read_json(path / "result.json", "config")
-        self.has_notes = "export" in read_json(path / "run.json", "settings")
-        self.notes = checked_notes(cfg, data, path, self._find_notes())
+        stored = read_json(path / "run.json", "settings")
+        self.has_notes = "export" in stored
+        self.notes = checked_notes(cfg, data, path, self._find_notes(stored))
         self._pin_older_files()
         files = self.notes["files"]
         self.whole = {name for name in files if files[name]["sha256"] == self.hashes[name]}
@@ -7111,9 +7115,8 @@ class Survey:
             return read_artifact(path) if name == "model.bin" else load_state(path, kind)
         return {}
 
-    def _find_notes(self) -> Json:
+    def _find_notes(self, notes: Json) -> Json:
         """If run.json is lost, or a kill came before it was told of the weights, those and the result stand in."""
-        notes = read_json(self.path / "run.json", "settings")
         kept = {} if "training" in notes else self._read("weights.pt").get("notes", {})
         if not (kept or notes):
             checkpoints = (self._read(path.name, "golf-checkpoint") for path in self.path.glob("checkpoint_*.pt"))
@@ -7457,8 +7460,7 @@ def report_losses(run: Run) -> None:
     folder = run.folder
     log = run.job.log
     for name, stage in STAGE_OF.items():
-        is_needed = "model.bin" not in folder.whole
-        if stage in folder.notes and name not in folder.whole and is_needed:
+        if stage in folder.notes and folder.whole.isdisjoint([name, "model.bin"]):
             log.warn(f"repeating the {stage}: {folder.path / name} is missing, damaged or another run's.")
     if folder.whole and not run.job.cfg.start_from and b"\ntrained: " not in folder.found.log:
         log.caution("the log of the training is lost, so this run cannot be recorded.")

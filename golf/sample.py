@@ -32,7 +32,8 @@ Softcap = Callable[[torch.Tensor, float], torch.Tensor]
 
 def _is_golfs_own(script: Path) -> bool:
     """Readable or packed."""
-    own, code = Path(gpt.script_path()), script.read_bytes()
+    own = Path(gpt.script_path())
+    code = script.read_bytes()
     readable = readable_form(script, code) or b""
     if readable.splitlines() == own.read_bytes().splitlines():
         return True

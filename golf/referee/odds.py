@@ -62,9 +62,8 @@ def draw(model: Model, text: Text, real: np.ndarray, rng: np.random.Generator) -
             here = np.flatnonzero(chosen[first:end])
             q = np.exp(log_p[here, : model.vocab_size])
             q /= q.sum(1, keepdims=True)  # An output layer may be padded.
-            picks = (_blend(q, others) / noise.standard_exponential(q.shape)).argmax(
-                1
-            )  # Each wins as often as it should.
+            bids = _blend(q, others) / noise.standard_exponential(q.shape)  # Each token wins as often as it should.
+            picks = bids.argmax(1)
             drawn[first + here + 1] = picks
             frozen[first + here] = q[np.arange(len(here)), picks]
         tokens = text.unfusable(drawn)

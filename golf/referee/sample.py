@@ -78,6 +78,6 @@ def check_sample(case: Case, sample: Sample, losses: np.ndarray) -> tuple[Findin
     explained = not case.settings.adapts and not differs.any() and abs(share) <= AGREEMENT
     verb = "agree with" if explained else "are not"
     message = f"on {len(stored):,} targets, the stored losses {verb} the frozen model's ({share:+.3%})"
-    return Finding(
-        "losses", OK, message if explained else f"{message}, so the evaluation is replayed", figures
-    ), explained
+    if not explained:
+        message += ", so the evaluation is replayed"
+    return Finding("losses", OK, message, figures), explained

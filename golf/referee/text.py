@@ -9,13 +9,14 @@ from pathlib import Path
 import numpy as np
 from sentencepiece import SentencePieceProcessor
 
-from golf.data.layout import DATASET_FORMAT, HEADER_BYTES, MANIFEST, find_shards, hash_file, read_state
+from golf.data.audit.bytecount import spelt_bytes
+from golf.data.layout import DATASET_FORMAT, HEADER_BYTES, MANIFEST, find_shards, read_state
 from golf.data.tokenizers.decode import SPACE, CaseOpsDecoder, decoder_for
 from golf.referee.case import CannotJudge, Case
+from golf.runs.diff.inputs import recorded_places, tokenizer_copy
 
 CASE_MARKERS = (4, 5, 6)  # After a space, each joins it in the token whose id is FUSED_OFFSET higher.
 FUSED_OFFSET = 4
-PIECE_TOKENS = 1 << 20  # Decoded at a time.
 
 
 def _shard_length(path: Path) -> int:
@@ -79,8 +80,7 @@ class Text:
 
     @cached_property
     def decoded_bytes(self) -> int:
-        pieces = (self.unfused[at : at + PIECE_TOKENS + 1] for at in range(0, len(self.unfused) - 1, PIECE_TOKENS))
-        return sum(len(self.decode(piece)) - len(self.decode(piece[:1])) for piece in pieces)
+        return spelt_bytes(self.decode, self.unfused)
 
     @property
     def source_bytes(self) -> int:
@@ -100,23 +100,16 @@ class Text:
         return any(digest.startswith(data.fingerprint) for digest in digests)
 
 
-def _places(case: Case, recorded: str) -> list[Path]:
-    """A run's paths are relative to where it was started, which is most likely a folder above it."""
-    return [Path(recorded), *(root / recorded for root in case.folder.resolve().parents)]
-
-
 def _find_tokenizer(case: Case, folder: Path, given: Sequence[Path]) -> Path:
-    wanted = case.result.data
-    beside = [folder / wanted.tokenizer, folder.absolute().parent.parent / "tokenizers" / wanted.tokenizer]
-    for path in [*given, *beside, *_places(case, case.settings.tokenizer_path)]:
-        if path.is_file() and hash_file(path) == wanted.tokenizer_sha256:
-            return path
-    raise CannotJudge(f"found no copy of the run's tokenizer, {wanted.tokenizer}. Name one with --tokenizer.")
+    if path := tokenizer_copy(case.folder, case.result, folder, given):
+        return path
+    raise CannotJudge(f"found no copy of the run's tokenizer, {case.result.data.tokenizer}. Name one with --tokenizer.")
 
 
 def find_text(case: Case, given: Sequence[Path], tokenizers: Sequence[Path]) -> Text:
     """In a folder that the user named, in the run's own, or in its like under data/. One of the right length wins."""
-    places = [*given, *_places(case, case.settings.data_path), Path("data/datasets", case.result.data.name)]
+    recorded = recorded_places(case.folder, case.result, "data_path")
+    places = [*given, *recorded, Path("data/datasets", case.result.data.name)]
     folders = dict.fromkeys(place.resolve() for place in places if find_shards(place, "val"))
     if not folders:
         raise CannotJudge(f"the validation data is no longer at {case.settings.data_path}. Name it with --data.")

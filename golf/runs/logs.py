@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from golf.errors import UserError
 from golf.files import read_text
@@ -71,11 +72,16 @@ def _runs_in(path: Path) -> list[RunLog]:
     return max(beside, own, key=lambda runs: _fitness(runs, inner.parent))
 
 
+def stored_result(folder: Path) -> dict[str, Any]:
+    """Its result.json, unchecked; empty if that cannot be read."""
+    with suppress(OSError, ValueError, TypeError, UserError):
+        return dict(json.loads(read_text(folder / "result.json")))
+    return {}
+
+
 def _fitness(runs: list[RunLog], folder: Path) -> tuple[bool, bool, bool]:
     """Either of a run's two logs may be lost, cut or replaced. The better one has the result that the folder has."""
-    result = {}
-    with suppress(OSError, ValueError, TypeError, UserError):
-        result = dict(json.loads(read_text(folder / "result.json")))
+    result = stored_result(folder)
     is_own = any(
         run.shows_training and run.finished and run.result.get("val_bpb") == result.get("val_bpb") for run in runs
     )

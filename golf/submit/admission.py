@@ -1,15 +1,14 @@
 """Whether runs can be recorded together, on which track, and what a reader should be told of them."""
 
 import hashlib
-import json
 import shlex
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
 from golf.errors import UserError
-from golf.files import read_text
 from golf.runs import rules
+from golf.runs.logs import stored_result
 from golf.runs.run import RunLog, describe_hardware, differing_settings, repeated_seeds
 from golf.script.source import is_packed, source_beside
 
@@ -36,9 +35,7 @@ def _check_run(log: RunLog) -> None:
 
 def _check_overlaps(log: RunLog) -> None:
     """Older results lack the key."""
-    results = [log.result]
-    with suppress(OSError, ValueError, TypeError, UserError):  # The referee reports a result.json that it cannot read.
-        results.append(dict(json.loads(read_text(log.folder / "result.json"))))
+    results = [log.result, stored_result(log.folder)]  # The referee reports a result.json that cannot be read.
     if overlaps := next(filter(None, (result.get("overlaps") for result in results)), None):
         found = " ".join(map(str, overlaps)).rstrip(".")
         raise UserError(

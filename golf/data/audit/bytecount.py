@@ -10,7 +10,7 @@ import numpy as np
 from golf import inside as gpt
 from golf.data.audit.dataset import Dataset
 from golf.data.layout import TOLERANCE
-from golf.data.tokenizers.decode import SentencePieceDecoder
+from golf.data.tokenizers.decode import Decoder, SentencePieceDecoder
 from golf.data.tokenizers.encode import SentencePieceEncoder
 
 PIECE_TOKENS = 1 << 20
@@ -34,8 +34,13 @@ def _over_targets(count: Callable[[np.ndarray], int], tokens: np.ndarray) -> int
     return sum(int(count(tokens[at : at + PIECE_TOKENS + 1])) for at in range(0, len(tokens) - 1, PIECE_TOKENS))
 
 
+def spelt_bytes(decode: Decoder, tokens: np.ndarray) -> int:
+    """Those that tokens[1:] decode to."""
+    return _over_targets(lambda piece: len(decode(piece)) - len(decode(piece[:1])), tokens)
+
+
 def decoded_bytes(data: Dataset) -> int:
-    return _over_targets(lambda piece: len(data.decode(piece)) - len(data.decode(piece[:1])), data.val)
+    return spelt_bytes(data.decode, data.val)
 
 
 def meta_bytes(path: Path, tokens: np.ndarray) -> int:

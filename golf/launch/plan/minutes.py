@@ -106,9 +106,9 @@ class Launch:
         targets = min(targets, getattr(cfg, "val_max_tokens", 0) or targets)
         adapting = LORA_SECONDS * (self.script.model_mode(cfg) == "lora") + MIXER_SECONDS * cfg.mixer_enabled
         adapting *= targets / PRICED_TARGETS * self.machine.shares * step_ms / usual_ms
-        source = "a forward pass at a third of a step" + ", and the estimator's slower figure for adapting" * bool(
-            adapting
-        )
+        source = "a forward pass at a third of a step"
+        if adapting:
+            source += ", and the estimator's slower figure for adapting"
         if not is_emulated(cfg) and adapting > cfg.max_eval_seconds > 0:
             adapting = cfg.max_eval_seconds
             source = "MAX_EVAL_SECONDS will stop the adapting early"

@@ -1,6 +1,5 @@
 """The validation text that a run was scored on: finding it again, and cutting it into documents."""
 
-import hashlib
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -13,6 +12,7 @@ from golf.data.layout import find_shards
 from golf.data.tokenizers.decode import Decoder, decoder_for
 from golf.errors import UserError, user_errors
 from golf.runs import rules
+from golf.runs.diff.inputs import recorded_places, tokenizer_copy
 from golf.runs.diff.losses import ScoredRun
 
 SPAN_TARGETS = 2048  # Stands in for a document where the data marks none.
@@ -40,19 +40,11 @@ class Text:
         return "".join(letter if letter.isprintable() else "\ufffd" for letter in words[:OPENING_CHARACTERS])
 
 
-def _places(run: ScoredRun, knob: str) -> list[Path]:
-    """A run's paths are relative to where it was started, which is most likely a folder above it."""
-    recorded = Path(str(run.result.config.get(knob, "")))
-    return [recorded, *(root / recorded for root in run.folder.resolve().parents)]
-
-
 def _find_tokenizer(run: ScoredRun, folder: Path, given: Sequence[Path]) -> Path:
-    wanted = run.result.data
-    beside = [folder / wanted.tokenizer, folder.absolute().parent.parent / "tokenizers" / wanted.tokenizer]
-    for path in [*given, *beside, *_places(run, "tokenizer_path")]:
-        if path.is_file() and hashlib.sha256(path.read_bytes()).hexdigest() == wanted.tokenizer_sha256:
-            return path
-    raise UserError(f"found no copy of its tokenizer, {wanted.tokenizer}, for {folder}. Name one with --tokenizer.")
+    if path := tokenizer_copy(run.folder, run.result, folder, given):
+        return path
+    name = run.result.data.tokenizer
+    raise UserError(f"found no copy of its tokenizer, {name}, for {folder}. Name one with --tokenizer.")
 
 
 def _target_bytes(data: gpt.Dataset, unfused: np.ndarray) -> np.ndarray:
@@ -113,7 +105,8 @@ def _read_text(run: ScoredRun, folder: Path, tokenizers: Sequence[Path]) -> Text
 def find_text(run: ScoredRun, given: Sequence[Path], tokenizers: Sequence[Path]) -> Text:
     """From the first folder that holds it: one that the user named, the run's own, or its like under data/."""
     usual = Path("data/datasets", run.result.data.name)
-    folders = [folder for folder in [*given, *_places(run, "data_path"), usual] if find_shards(folder, "val")]
+    recorded = recorded_places(run.folder, run.result, "data_path")
+    folders = [folder for folder in [*given, *recorded, usual] if find_shards(folder, "val")]
     faults = []
     for folder in dict.fromkeys(folders):
         try:

@@ -107,7 +107,8 @@ def check_text(entry: Entry) -> Outcomes:
 
 def _coverage(log: RunLog, true_bytes: float) -> Outcomes:
     """Loss and score keep their ratio on any part of the text, so the implied bytes do not show this."""
-    scored, whole = log.score.tokens if log.score else None, log.val_tokens
+    scored = log.score.tokens if log.score else None
+    whole = log.val_tokens
     if scored and whole and scored < WHOLE_SHARE * whole:
         text = f"the score of {log.label} covers {scored:,} of {whole:,} validation tokens"
         if math.isclose(scored * (log.processes or rules.GPUS), whole, rel_tol=1 - WHOLE_SHARE):

@@ -1,6 +1,7 @@
 """Stand-in text. Only the lengths of its documents matter: under DOC_MASK they decide what attention costs."""
 
 import math
+from pathlib import Path
 from statistics import NormalDist
 
 import numpy as np
@@ -11,6 +12,15 @@ FILLER_ID = 2
 # A log-normal distribution, fitted to 200 documents of FineWeb's validation set at 3.157 bytes a token.
 LOG_LENGTH = NormalDist(math.log(606), 0.9)
 MEAN_LENGTH = math.exp(LOG_LENGTH.mean + LOG_LENGTH.variance / 2)
+FUSED_SHARE = 0.915  # Of CaseOps tokens, those left once the loader has fused spaces with markers.
+
+
+def real_lengths() -> np.ndarray:
+    """The fused tokens of each of the challenge's 50,000 validation documents. Their order is unknown, so shuffled."""
+    places, lengths = np.loadtxt(Path(__file__).with_name("document_lengths.txt"), unpack=True)
+    # The tail is Pareto's, in which this power is linear in the place. It meets the known sum within 0.2%.
+    lengths = np.interp(np.arange(places[-1]) + 1, places, lengths**-2) ** -0.5
+    return np.random.default_rng(0).permutation(FUSED_SHARE * lengths).round().astype(int)
 
 
 def typical_tokens(count):

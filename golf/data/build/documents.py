@@ -1,4 +1,9 @@
-"""Documents, as UTF-8 bytes, from JSON, Parquet and plain text files."""
+"""Documents, as UTF-8 bytes, from JSON, Parquet and plain text files.
+
+Byte-order marks, UTF-16, UTF-32, CRLF, blank lines between records and a missing final newline change nothing, but
+UTF-16 with no mark must open with a Latin letter. A JSON or Parquet string is kept exactly. No record is skipped
+in silence: what is broken or ambiguous stops the build.
+"""
 
 import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence

@@ -1,4 +1,7 @@
-"""Files of a Hugging Face data set, with the retries, the resuming and the hash check that the library leaves out."""
+"""Files of a Hugging Face data set, with the retries, the resuming and the hash check that the library leaves out.
+
+An interrupted shard starts again. The raw text goes on from where it was cut, and so comes over one connection.
+"""
 
 import errno
 import hashlib

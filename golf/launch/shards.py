@@ -1,4 +1,8 @@
-"""How many training shards a run needs, told before any is here."""
+"""How many training shards a run needs, told before any is here.
+
+The first limit that the run will reach decides: ITERATIONS, or else the clock at the recipe's predicted pace. With no
+prediction, the pace is the most that the cards' arithmetic allows, up to the challenge's default number of shards.
+"""
 
 import math
 from dataclasses import replace

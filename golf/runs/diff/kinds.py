@@ -1,4 +1,8 @@
-"""What kind of text each target is, told from its spelling and from the token before it."""
+"""What kind of text each target is, told from its spelling and from the token before it.
+
+A marker stands for a capital or a deleted space, and a part of a character is one byte of a character that has no
+token. The token that opens a document counts as the end of the one before.
+"""
 
 import enum
 

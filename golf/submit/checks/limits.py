@@ -1,4 +1,7 @@
-"""The challenge's limits on size, time and hardware, and its count of bytes."""
+"""The challenge's limits on size, time and hardware, and its count of bytes.
+
+A log does not state its bytes, but implies them: tokens x loss / ln 2 / bits per byte.
+"""
 
 import math
 import statistics

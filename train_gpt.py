@@ -139,15 +139,16 @@ FRONTIER: Json = MODERN | {
     "muon_momentum": 0.97, "muon_row_normalize": True, "muon_polar_express": True, "tied_embed_lr": 0.03,
     "embed_wd": 0.085, "scalar_lr": 0.02, "adam_wd": 0.02, "beta2": 0.99, "export": "trellis",
     "gptq_reserve_ms": 4000, "eval_mode": "stream", "eval_seq_len": 2560, "ttt_mode": "lora",
+    "train_row_len": 12288, "table_extra_bits": 2.0,
 }
 RECIPES: dict[str, Json] = {
     "window": WINDOW,
     "frontier": FRONTIER,
     "contender": FRONTIER | {
-        "mlp_mult": 5.0, "train_seq_len": 3072, "train_row_len": 12288, "eval_seq_len": 3072,
+        "mlp_mult": 5.0, "train_seq_len": 3072, "eval_seq_len": 3072,
         "train_seq_schedule": ("1024@0.1", "2048@0.7"), "mlp_activation": "silu", "split_q_gain": True,
         "embed_scale_enabled": True, "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "loop_input_scaled": True,
-        "mlp_wd": 0.115, "adam_wd": 0.005, "dense_sources": (2, 5, 8), "loop_vectors_enabled": True,
+        "adam_wd": 0.005, "dense_sources": (2, 5, 8), "dense_lr": 0.005, "loop_vectors_enabled": True,
         "gptq_calibration_batches": 256, "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
     },
     "baseline": {
@@ -164,6 +165,10 @@ RECIPES: dict[str, Json] = {
         "muon_momentum_warmup_steps": 100, "ema_decay": 0.95, "swa_every": 10, "gptq_reserve_ms": 3000,
         "gptq_calibration_batches": 32, "eval_seq_len": 256, "train_log_every": 50,
     },
+}
+FIRST_EDITION: dict[str, Json] = {  # Where RECIPE_EDITION=1 differs. What was saved under it goes on with these.
+    "frontier": {"train_row_len": 0, "table_extra_bits": 0.0},
+    "contender": {"mlp_wd": 0.115, "dense_lr": 0.0, "table_extra_bits": 0.0},
 }
 TINY: Json = {  # SIZE=tiny puts each of these in place of a recipe's, unless the recipe has that part off.
     "num_layers": 4, "model_dim": 96, "num_heads": 2, "num_kv_heads": 1, "ve_layers": (2, 3), "ve_dim": 32,
@@ -182,7 +187,7 @@ MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 
 def window_by_default(cls: Any) -> Any:
     """Make a bare Config() the default recipe, as a run with no variables is."""
-    for name, value in (WINDOW | {"embed_wd": WINDOW["adam_wd"]}).items():
+    for name, value in (WINDOW | {"embed_wd": WINDOW["adam_wd"], "recipe_edition": 2}).items():
         getattr(cls, name).default = value
     return cls
 
@@ -192,8 +197,11 @@ def window_by_default(cls: Any) -> Any:
 class Config:
     # Run
     recipe: str = maths_knob("window", choices=tuple(RECIPES))  # The set of defaults that other variables override.
+    recipe_edition: int = local_knob(1, low=1, high=2)  # Of its values. A saved run or model keeps its own.
     size: str = maths_knob("full", choices=("full", "tiny"))  # `tiny` shrinks the recipe to seconds on a CPU.
     seed: int = maths_knob(1337, low=0)  # Decides the initial weights and the order of the data.
+    data_seed: int = maths_knob(-1, low=-1)  # Decides that order in its place, unless it is -1.
+    init_by_name: bool = train_knob(False)  # Seed each tensor by its name too, so a new one leaves the others alone.
     run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
     out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
     start_from: str = maths_knob("")  # A weights.pt to export and score, or a model.bin to score.
@@ -285,6 +293,7 @@ class Config:
     embed_lr: float = train_knob(0.6, low=0, needs="!tie_embeddings")  # The same, when untied.
     head_lr: float = train_knob(0.008, low=0, needs="!tie_embeddings")  # Its rate for an untied output layer.
     scalar_lr: float = train_knob(0.025, low=0)  # Its rate for all else.
+    dense_lr: float = train_knob(0.0, low=0, needs="dense_sources")  # For dense connections, if not SCALAR_LR.
     adam_wd: float = train_knob(0.0, low=0)  # Its weight decay.
     embed_wd: float = train_knob(0.0, low=0)  # Its decay for the tables; follows ADAM_WD unless the recipe sets it.
     beta1: float = train_knob(0.9, low=0, high=0.999999)  # Decay of its first moment.
@@ -313,6 +322,8 @@ class Config:
     # Export
     export: str = maths_knob("int6", choices=("int6", "trellis"))  # How weights become bytes.
     artifact_bytes: int = maths_knob(16_000_000, low=1)  # Cap on the running script plus model.bin.
+    # The most bits a weight that tables get beyond the blocks'.
+    table_extra_bits: float = maths_knob(0.0, low=0, high=16, needs="export=trellis")
     use_gptq: bool = maths_knob(True)  # Round with curvature from training data; 0 reads none.
     # The most of the clock that is kept for reading it.
     gptq_reserve_ms: int = maths_knob(9000, low=0, needs="use_gptq")
@@ -444,6 +455,8 @@ def roles(cfg: Config) -> dict[str, Role]:
         "head": Role("adamw", cfg.head_lr, cfg.adam_wd, INT8_LEVELS),
         "projection": Role("adamw", cfg.scalar_lr, cfg.adam_wd, INT8_LEVELS),
         "scalar": Role("adamw", cfg.scalar_lr, cfg.adam_wd, FLOAT16),
+        "dense_projection": Role("adamw", cfg.dense_lr or cfg.scalar_lr, cfg.adam_wd, INT8_LEVELS),
+        "dense_scalar": Role("adamw", cfg.dense_lr or cfg.scalar_lr, cfg.adam_wd, FLOAT16),
     }
 
 
@@ -722,11 +735,12 @@ class DenseMix(nn.Module):
 
     def __init__(self, width: int, sources: int) -> None:
         super().__init__()
-        self.read = Linear(width, 64, init=0.006, role="projection")
+        self.read = Linear(width, 64, init=0.006, role="dense_projection")
         self.choose = filled(0, 1 + sources, 64)
         # From x alone: the norm of an empty mix would give a huge first gradient, which AdamW would long remember.
         self.bias = nn.Parameter(torch.eye(1 + sources)[0].clone())
         self.scale = filled(0.01, width)
+        declare(self, "dense_scalar")
 
     def forward(self, x: Tensor, sources: Iterable[Tensor]) -> Tensor:
         shares = F.linear(F.gelu(self.read(norm(x))), self.choose.to(x.dtype), self.bias.to(x.dtype))
@@ -1005,6 +1019,8 @@ def initial_weights(cfg: Config) -> Weights:
     for name, declared in declarations(model, cfg).items():
         weight = declared.weight.detach()
         init = declared.init
+        if cfg.init_by_name:
+            generator.manual_seed(int(digest([cfg.seed, name])[:8], 16))
         if init == "orthogonal":
             for matrix in matrices(weight):
                 nn.init.orthogonal_(matrix, generator=generator)
@@ -1378,8 +1394,7 @@ class Trainer:
 
     def batches(self, blocks: np.ndarray, plan: Plan) -> list[Batch]:
         """This rank's microbatches of a step's text, which every rank holds whole. MIX_LAYOUT deals its sequences."""
-        job, microbatches = step_layout(self.job, plan.seq_len, plan.batch_tokens)
-        return [cut_batch(job, blocks, positions, self.model.mask_id) for positions in microbatches]
+        return rank_batches(self.job, blocks, plan, self.model.mask_id)
 
     def backward(self, batches: Iterable[Batch], plan: Plan) -> Tensor:
         """Accumulate this rank's part of the gradient of the step's mean loss, and return its part of that loss."""
@@ -3286,10 +3301,26 @@ class Exporter:
         self.job.log.warn("the model no longer fits on the grid that late QAT trained on, so the export leaves it.")
         return None
 
+    def hold_tables(self, budget: int, packed: dict[str, Packed]) -> dict[str, Packed]:
+        """Blocks that matter little in the calibration text would lose their bits to the tables."""
+        extra = self.job.cfg.table_extra_bits if self.method is TrellisCoder else 0
+        counts = {name: self.weights[name].numel() for name in self.names}
+        tables = [name for name in counts if self.levels[name] == INT8_LEVELS]
+        if not extra or len(tables) in (0, len(counts)):
+            return packed
+        in_tables = sum(counts[name] for name in tables)
+        room = budget - self.size(packed) + sum(len(packed[name].blob) for name in counts)
+        block_bits = (8 * room - extra * in_tables) / sum(counts.values())
+        excess = sum(len(packed[name].blob) for name in tables) - int((block_bits + extra) * in_tables / 8)
+        if excess <= 0:
+            return packed
+        packed = self.fit(self.size(packed) - excess, {name: packed[name] for name in packed if name not in tables})[1]
+        return self.fit(budget, self.fixed | {name: packed[name] for name in tables})[1]
+
     def export(self, budget: int, grid: float | None = None) -> tuple[bytes, dict[str, Packed]]:
         """The best artifact of at most `budget` bytes, and its tensors. `grid` is the coarseness of late QAT."""
         packed = None if grid is None else self.fit_on_grid(budget, grid)
-        packed = packed or self.fit(budget, self.fixed)[1]
+        packed = packed or self.hold_tables(budget, self.fit(budget, self.fixed)[1])
         return write_artifact(self.description, self.weights, packed), packed
 
 
@@ -3319,7 +3350,8 @@ def bits_per_weight(model: GPT, budget: int) -> float:
 
 def describe_model(cfg: Config, tokenizer: Tokenizer) -> Json:
     """What a saved model carries: its shape, and the lengths it was made for as defaults for START_FROM."""
-    names = ["recipe", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride", *knob_names("model")]
+    names = ["recipe", "recipe_edition", "train_seq_len", "eval_mode", "eval_seq_len", "eval_stride"]
+    names += knob_names("model")
     names += ["size"] * (cfg.size != "full")
     return {
         "config": {name: getattr(cfg, name) for name in names},
@@ -4504,6 +4536,7 @@ class Loader:
         self.cfg = cfg
         self.data = data
         self.block = block_length(cfg)
+        self.seed = cfg.seed if cfg.data_seed < 0 else cfg.data_seed
         self.groups_per_epoch = -(-len(data.train) // cfg.shuffle_shards)
         self.too_short = f"{data.folder} has no fineweb_train_*.bin of more than {self.block} tokens. {REFETCH}"
         need(any(data.lengths[path] > self.block for path in data.train), self.too_short)
@@ -4513,11 +4546,11 @@ class Loader:
     def _read_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
         """The group's shards, and its blocks in their order as (shard, start)."""
         epoch, index = divmod(group, self.groups_per_epoch)
-        order = np.random.default_rng([self.cfg.seed, 0, epoch]).permutation(len(self.data.train))
+        order = np.random.default_rng([self.seed, 0, epoch]).permutation(len(self.data.train))
         shards = [self.data.training_tokens(self.data.train[i]) for i in order[index :: self.groups_per_epoch]]
         starts = [np.arange(0, len(shard) - self.block, self.block) for shard in shards]
         blocks = np.concatenate([np.stack([np.full_like(start, i), start], 1) for i, start in enumerate(starts)])
-        return shards, blocks[np.random.default_rng([self.cfg.seed, 1, group]).permutation(len(blocks))]
+        return shards, blocks[np.random.default_rng([self.seed, 1, group]).permutation(len(blocks))]
 
     def _await_group(self, group: int) -> tuple[list[np.ndarray], np.ndarray]:
         """A network disk can be gone for a moment."""
@@ -4667,6 +4700,44 @@ def plan_microbatches(cfg: Config, rank: int, ranks: int) -> list[np.ndarray]:
     return plan
 
 
+def attention_costs(starts: np.ndarray, longest: int) -> np.ndarray:
+    """For each row of `starts` [rows, T], the tiles of 128 queries by 128 keys that attention visits."""
+    rows, length = starts.shape
+    edges = np.union1d(np.flatnonzero(starts), np.arange(rows + 1) * length)
+    whole, rest = np.divmod(np.diff(edges), longest)
+
+    def tiles(tokens: Any) -> Any:
+        side = -(-tokens // 128)
+        return side * (side + 3) // 2  # A triangle, and one for each tile of queries to start and end.
+
+    return np.bincount(edges[:-1] // length, whole * tiles(longest) + tiles(rest))
+
+
+def deal_by_cost(costs: np.ndarray, counts: Sequence[int]) -> list[list[int]]:
+    """So many rows for each rank. The dearest that is left goes to the lightest that has room."""
+    hands: list[list[int]] = [[] for _ in counts]
+    loads = {rank: 0.0 for rank, count in enumerate(counts) if count}
+    for row in np.argsort(-costs, kind="stable").tolist():
+        rank = min(loads, key=loads.__getitem__)
+        hands[rank].append(row)
+        loads[rank] += costs[row]
+        if len(hands[rank]) == counts[rank]:
+            del loads[rank]
+    return hands
+
+
+def even_out_attention(job: Job, blocks: np.ndarray, plan: list[np.ndarray], bos_id: int | None) -> list[np.ndarray]:
+    """Microbatches of the same shapes, with other rows. A rank that drew long documents would keep the rest waiting."""
+    cfg = job.cfg
+    length, *others = set(cfg._share_lengths)
+    if bos_id is None or others or cfg.mix_layout != "balanced" or job.world.size == 1:
+        return plan
+    costs = attention_costs(blocks[:, :-1].reshape(-1, length) == bos_id, cfg.train_seq_len)
+    counts = [len(range(rank, len(costs), job.world.size)) for rank in range(job.world.size)]
+    rows = iter(deal_by_cost(costs, counts)[job.world.rank])
+    return [np.array([next(rows) for _ in positions])[:, None] * length + np.arange(length) for positions in plan]
+
+
 def pack_rows(rows: list[np.ndarray], length: int) -> list[np.ndarray]:
     """Join shorter rows up to this length. The last may stay short."""
     packed = [row for row in rows if len(row) == length]
@@ -4738,6 +4809,12 @@ def step_layout(job: Job, seq_len: int, batch_tokens: int) -> tuple[Job, list[np
     )
     cfg = replace(job.cfg, train_seq_len=seq_len, train_batch_tokens=batch_tokens, train_seq_schedule=())
     return replace(job, cfg=cfg), plan_microbatches(cfg, job.world.rank, job.world.size)
+
+
+def rank_batches(job: Job, blocks: np.ndarray, plan: Plan, bos_id: int | None) -> list[Batch]:
+    job, microbatches = step_layout(job, plan.seq_len, plan.batch_tokens)
+    microbatches = even_out_attention(job, blocks, microbatches, bos_id)
+    return [cut_batch(job, blocks, positions, bos_id) for positions in microbatches]
 
 
 def random_tokens(cfg: Config, bos_id: int, count: int, documents: int) -> np.ndarray:
@@ -5991,22 +6068,35 @@ def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
     given = given_knobs(env)
     saved: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored or {}).items()}
     shape = {name: saved.get(name, base[name]) for name in knob_names("model")} if stored else {}
-    recipe = (base | saved | given)["recipe"]
-    values: Json = sized_recipe(recipe, (base | saved | given)["size"]) | saved | given | shape
+    chosen = base | (saved or {"recipe_edition": Config.recipe_edition}) | given
+    values: Json = sized_recipe(chosen["recipe"], chosen["size"], chosen["recipe_edition"]) | saved | given | shape
     if "warmdown_iters" in given and "warmdown_frac" not in given:
         values["warmdown_frac"] = 0.0
     values = base | derived_defaults(base | values, values.get("compile")) | values
     for spec in fields(Config):
         check_knob(spec, values[spec.name])
+    if "train_row_len" not in given and rows_give_way(values):
+        values["train_row_len"] = 0
     return values | whole_rows(values)
 
 
-def sized_recipe(name: str, size: str) -> Json:
-    recipe = RECIPES.get(name, {})
+def sized_recipe(name: str, size: str, edition: int) -> Json:
+    recipe = RECIPES.get(name, {}) | {"recipe_edition": edition}
+    if edition == 1:
+        recipe |= FIRST_EDITION.get(name, {})
     if size != "tiny":
         return recipe
     full = base_knobs() | recipe
     return recipe | {knob: TINY[knob] for knob in TINY if full[knob]} | {"val_max_tokens": 8192, "compile": False}
+
+
+def rows_give_way(values: Json) -> bool:
+    """Whether the recipe's rows do not suit the batch that was asked for, and no schedule of lengths needs them."""
+    row = values["train_row_len"]
+    if not row or values["train_seq_schedule"] or values["recipe_edition"] == 1:
+        return False
+    mixed = values["num_gpus_long"] and values["train_seq_len_long"]
+    return bool(mixed or row < values["train_seq_len"] or values["train_batch_tokens"] % (values["virtual_gpus"] * row))
 
 
 def whole_rows(values: Json) -> Json:
@@ -6925,8 +7015,7 @@ def measure_prices(trainer: Trainer, loader: Loader) -> list[float]:
         times = []
         for rank in range(job.cfg.emulate_gpus):
             other = replace(job, world=World(world.device, rank, job.cfg.emulate_gpus))
-            cut_as, microbatches = step_layout(other, plan.seq_len, plan.batch_tokens)
-            batches = [cut_batch(cut_as, blocks, positions, trainer.model.mask_id) for positions in microbatches]
+            batches = rank_batches(other, blocks, plan, trainer.model.mask_id)
             marks = []
             for _ in range(5):  # Back to back, so that the host is ahead, as it is in a run.
                 trainer.backward(batches, plan)
@@ -7017,10 +7106,13 @@ def claim_folder(cfg: Config) -> Path:
                 folder.mkdir(exist_ok=cfg.resume)
                 break
         need(not cfg.resume, f"{folder} is not a run's folder. Choose another RUN_ID.")
-    while (folder / "moved").is_dir():  # See RunFolder.
-        folder = (folder / "moved").resolve()
-    lock_folder(folder)
-    return folder
+    lock_folder(moved_to(folder))
+    return moved_to(folder)
+
+
+def moved_to(folder: Path) -> Path:
+    """See RunFolder."""
+    return moved_to((folder / "moved").resolve()) if (folder / "moved").is_dir() else folder
 
 
 def lock_folder(folder: Path) -> None:
@@ -7060,7 +7152,8 @@ def checked_notes(cfg: Config, data: Dataset, folder: Path, notes: Json) -> Json
     settings = knob_values(asdict(cfg), "model", "maths")
     settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
     source = sha256(Path(cfg.start_from).read_bytes()) if cfg.start_from else None
-    notes = notes or {"format_version": RUN_VERSION, "settings": settings, "start_from_sha256": source, "resumes": -1}
+    fresh = {"settings": settings, "recipe_edition": cfg.recipe_edition, "start_from_sha256": source, "resumes": -1}
+    notes = notes or {"format_version": RUN_VERSION} | fresh
     started = knob_values({}, "model", "maths") | notes["settings"]
     changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
     shards = " That covers every shard, training's too." if started["data_path"] != settings["data_path"] else ""
@@ -7157,11 +7250,19 @@ class Survey:
         return same_knobs and scored == self.hashes["model.bin"]
 
 
+def with_own_edition(env: Mapping[str, str], stored: Json | None) -> Config:
+    """A run that RESUME=1 takes up keeps the values that its recipe had when it began."""
+    cfg = Config.from_env(env, stored)
+    folder = Path(cfg.out_dir, cfg.run_id)
+    notes = read_json(moved_to(folder) / "run.json", "settings") if cfg.resume and folder.is_dir() else {}
+    return Config.from_env({"RECIPE_EDITION": str(notes.get("recipe_edition", 1)), **env}, stored) if notes else cfg
+
+
 def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Dataset, Json | None]:
     """Check all that can be checked without a device. Returns the settings, the data and any START_FROM model."""
     source = given_knobs(env).get("start_from", "")
     saved = read_model(Path(source)) if source else None
-    cfg = Config.from_env(env, saved["config"] if saved else None)
+    cfg = with_own_edition(env, saved["config"] if saved else None)
     report_settings(env, cfg, log)
     named_kernels(cfg)
     data = Dataset(cfg, log)
@@ -7601,7 +7702,7 @@ def review_result(job: Job, result: Json) -> None:
     lost = export_loss(result) or 0
     if plain - lost > 1.02 * chance:
         job.log.caution(f"training blew up: the model is worse than the {chance:.2f} of guessing. Lower the rates.")
-    if lost > 0.05:
+    if lost > (0.012 if result["model_params"] > 10**7 else 0.05):  # Small models have less to spare.
         job.log.caution(f"the export lost {lost:.3f} bits per byte. Raise ARTIFACT_BYTES, or train a smaller model.")
     unmixed = result["unmixed_bpb"] or result["val_bpb"]
     if cfg.ttt_enabled and unmixed > plain + 0.001:
@@ -7649,6 +7750,8 @@ def launch(env: Mapping[str, str], log: Log, interrupts: Interrupts) -> int:
     need(
         len(set(world.gather_objects(digest(SOURCE)))) == 1, "the ranks run different scripts. Give all the same file."
     )
+    editions = world.gather_objects(cfg.recipe_edition)
+    need(len(set(editions)) == 1, f"some ranks cannot see the run's folder. Give all RECIPE_EDITION={editions[0]}.")
     job = fit_machine(Job(cfg, world, log))
     path = world.on_leader(lambda: claim_folder(cfg))
     job = replace(job, cfg=replace(job.cfg, run_id=path.name))

@@ -10,7 +10,7 @@ from golf.script.frozen import as_variable
 
 EVALUATION_KNOB = re.compile(r"(EVAL|TTT|MIXER)_\w+|MAX_EVAL_SECONDS")  # For scripts that give these no scope.
 # The seed starts the adapters and the mixer. The default precision is the machine's, which would move the score.
-ALWAYS_STATED = ("RECIPE", "SEED", "DATA_PATH", "TOKENIZER_PATH", "COMPUTE_DTYPE")
+ALWAYS_STATED = ("RECIPE", "RECIPE_EDITION", "SEED", "DATA_PATH", "TOKENIZER_PATH", "COMPUTE_DTYPE")
 
 
 def knob_scopes(config: Any) -> dict[str, str]:
@@ -25,7 +25,8 @@ def as_variables(knobs: Mapping[str, Any]) -> dict[str, str]:
 
 def recipe_of(variables: Mapping[str, str]) -> dict[str, str]:
     """Those that choose the defaults of all the others."""
-    return {name: variables[name] for name in ("RECIPE", "SIZE") if variables.get(name, "full") != "full"}
+    usual = {"RECIPE": "", "SIZE": "full", "RECIPE_EDITION": "2"}
+    return {name: variables[name] for name, value in usual.items() if variables.get(name, value) != value}
 
 
 def rescoring_settings(

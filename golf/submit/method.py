@@ -61,6 +61,7 @@ TRAINING: list[Sentence] = [
     (on("train_row_len"), "Within runs of {train_row_len} tokens, sequences are cut from each document's start."),
     (always, "Muon trains the matrices at rate {matrix_lr} with weight decay {muon_wd}, and AdamW trains the rest."),
     (on("mlp_wd"), "The MLPs' weight decay is {mlp_wd}."),
+    (on("dense_lr"), "Dense connections train at rate {dense_lr}."),
     (on("muon_momentum_cooled"), "As the rate falls, Muon's momentum moves towards {muon_momentum_cooled}."),
     (on("max_wallclock_seconds"), "Training ends within {max_wallclock_seconds} seconds or {iterations} steps."),
     (on("ema_decay"), "The weights are averaged with a decay of {ema_decay}."),

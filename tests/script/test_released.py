@@ -52,7 +52,8 @@ def test_a_stored_checkpoint_trains_on_to_the_stored_weights(recipe, tmp_path, c
 
 @pytest.mark.parametrize("recipe", EXPECTED)
 def test_the_same_variables_still_train_the_same_model(recipe, tmp_path):
-    assert run(recipe, tmp_path)["float_plain_bpb"] == pytest.approx(EXPECTED[recipe]["float_plain_bpb"], abs=1e-3)
+    result = run(recipe, tmp_path, **{"RECIPE_EDITION": 1} if recipe == "contender" else {})
+    assert result["float_plain_bpb"] == pytest.approx(EXPECTED[recipe]["float_plain_bpb"], abs=1e-3)
 
 
 def test_the_contenders_lora_and_mixer_give_their_scores_and_every_loss(tmp_path):
@@ -62,8 +63,8 @@ def test_the_contenders_lora_and_mixer_give_their_scores_and_every_loss(tmp_path
     np.testing.assert_allclose(ours, stored, atol=5e-3, rtol=0)
 
 
-def test_the_contender_has_its_released_values():
+def test_the_contenders_first_edition_has_its_released_values():
     stored = json.loads((RELEASED / "contender/recipe.json").read_text())
-    cfg = gpt.Config.from_env({"RECIPE": "contender", "COMPUTE_DTYPE": "float32"})
+    cfg = gpt.Config.from_env({"RECIPE": "contender", "RECIPE_EDITION": "1", "COMPUTE_DTYPE": "float32"})
     values = json.loads(json.dumps(dataclasses.asdict(cfg)))
     assert {name: values[name] for name in stored} == stored

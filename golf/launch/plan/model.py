@@ -23,7 +23,7 @@ def parameters_by_part(script: ModuleType, model: Any) -> list[Json]:
     """Largest first. A tied matrix counts once, and a training-only weight is not `saved`."""
     counts: Counter[tuple[str, bool]] = Counter()
     for name, declared in script.declarations(model, model.cfg).items():
-        part = SMALL_TENSORS if declared.role == "scalar" else part_of(name)
+        part = SMALL_TENSORS if declared.role.endswith("scalar") else part_of(name)
         counts[part, not declared.training_only] += declared.weight.numel()
     return [{"part": part, "parameters": count, "saved": saved} for (part, saved), count in counts.most_common()]
 

@@ -39,6 +39,7 @@ COMMANDS = {
     "diff": Command("runs.diff.command", "tell where in the text two models differ"),
     "plot": Command("runs.plot", "draw the curves of one run or several"),
     "export-metrics": Command("runs.tensorboard", "write a run's metrics as TensorBoard events"),
+    "import": Command("importer.command", "make a weights.pt of the starter's or the record's checkpoint"),
     "sample": Command("sample", "generate text from a model.bin"),
     "pack": Command("script.pack", "shrink the script into one that unpacks itself"),
     "referee": Command("referee.command", "check a run's score from outside its script"),

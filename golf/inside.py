@@ -29,6 +29,7 @@ if TYPE_CHECKING:
         random_tokens, read_artifact, read_manifest, read_model, read_shard, read_tokenmonster, reading, roles,
         sample_shards, sampled_losses, saved_weights, seconds_between, sequence_flops, sequence_lengths,
         set_weights, shard_length, softcap, table_names, weights_of, write_atomically,
+        base_knobs, describe_model, knob_names, state_bytes, weight_shapes, why_inert,
     )  # fmt: skip
 else:
 

@@ -95,7 +95,7 @@ def _print_settings(settings: Settings, data: Data) -> None:
 def _print_next_step(variables: Mapping[str, str], data: Data, float_bpb: float | None) -> None:
     print("A wrong setting shows only as a worse score. To change one, import again with NAME=VALUE.")
     if float_bpb is not None:
-        print(f"The log has {float_bpb:.4f} bits per byte before its export. Compare the run's score before ours.")
+        print(f"The log has {float_bpb:.4f} bits per byte before export. The run's step:0 line should be near it.")
     if not data.folder.is_dir():
         print(f"There is no data at {data.folder} yet. {how_to_get(data.folder)}.")
     print("\nTo export and score it, with no training (./run.sh in place of the last two words uses every GPU):")

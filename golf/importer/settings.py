@@ -107,6 +107,7 @@ class Settings:
     def _config(self) -> gpt.Config:
         """As a saved model's, so that a knob which nobody named has its base value and not the recipe's."""
         stored = self.values | {"recipe": self.recipe, "eval_mode": EVAL_MODES[self.recipe]}
+        stored["recipe_edition"] = gpt.Config.recipe_edition  # Or it would count as an old file, and export as one.
         try:
             return gpt.Config.from_env({"START_FROM": str(self.layout.path)}, stored)
         except user_errors() as error:

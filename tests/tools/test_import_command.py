@@ -161,6 +161,12 @@ def test_what_is_saved_does_not_follow_our_recipes(run, monkeypatch):
     assert not before["fuse_case_tokens"]
 
 
+def test_an_import_gets_the_export_of_todays_recipe(run):
+    run(checkpoint("record"))
+    cfg = gpt.load_model("weights.pt")[0].cfg
+    assert cfg.table_extra_bits == gpt.Config.from_env({"RECIPE": "frontier"}).table_extra_bits > 0
+
+
 @pytest.mark.parametrize(
     ("added", "words", "log", "warning"),
     [

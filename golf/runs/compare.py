@@ -2,6 +2,7 @@
 
 The baseline is the first group, unless --baseline or --published names another. The tests are Welch's, one-sided:
 `p` is for any gain, and `p_bar` for a gain of more than 0.005 nats a token. The challenge's bar is p_bar < 0.01.
+The folder of a factorial sweep also gets its parts' effects, from all the seeds that it holds.
 
   golf compare logs/proxy --baseline baseline
   golf compare logs/attempt --published 1.05651 --published-std 0.00036
@@ -21,6 +22,8 @@ from scipy.stats import ttest_ind_from_stats
 
 from golf.console import add_json_flag, format_table, positive, print_json
 from golf.errors import UserError
+from golf.factorial.design import stored_design
+from golf.factorial.report import DesignReport
 from golf.paths import user_path
 from golf.runs import rules
 from golf.runs.groups import Group, group_logs
@@ -136,6 +139,22 @@ def finished_groups(paths: Sequence[Path]) -> list[Group]:
     return [_once_per_seed(group) for group in group_logs([log for log in logs if log.finished])]
 
 
+def design_reports(paths: Sequence[Path], groups: Sequence[Group]) -> dict[str, DesignReport]:
+    """By folder. One row against another mixes many parts, so the groups' own tests say little of a design."""
+    reports = {}
+    for folder in paths:
+        if design := stored_design(folder):
+            rows = {design.name(row): row for row in design.rows}
+            scores = {}
+            for log in (log for group in groups for log in group.logs if log.path.parent.resolve() == folder.resolve()):
+                name, _, seed = log.path.stem.rpartition("_seed")
+                if name in rows and seed.isdecimal() and log.val_bpb:
+                    scores[rows[name], int(seed)] = log.val_bpb
+            seeds = {seed for _, seed in scores}
+            reports[str(folder)] = DesignReport(design, scores, planned=len(rows) * len(seeds))
+    return reports
+
+
 def published_scores(args: argparse.Namespace) -> Scores | None:
     """What the options of `add_published_options` describe."""
     if args.published is None:
@@ -230,8 +249,12 @@ def run(args: argparse.Namespace) -> int:
     differing = differing_settings([group.logs[0] for group in groups])
     tests = [None if group is base_group else judge(group_scores(group), baseline) for group in groups]
     summaries = [_summary(group, differing, test) for group, test in zip(groups, tests)]
+    designs = design_reports(args.runs, groups)
     if args.json:
-        print_json({"baseline": {"name": baseline.name, "val_bpb": baseline.mean}, "groups": summaries})
+        effects = {folder: report.as_json() for folder, report in designs.items()}
+        print_json(
+            {"baseline": {"name": baseline.name, "val_bpb": baseline.mean}, "groups": summaries, "designs": effects}
+        )
         return 0
     _print_settings(summaries)
     header = ["group", "seeds", "val_bpb", "std", "steps", "bytes", "gain_bpb", "gain_nats", "p", "p_bar", "verdict"]
@@ -242,4 +265,6 @@ def run(args: argparse.Namespace) -> int:
         print(
             f"\nThe bar: {rules.BAR_NATS} nats below {baseline.name} ({baseline.mean:.5f}), at p_bar < {rules.BAR_P}."
         )
+    for folder, report in designs.items():
+        print(f"\nThe parts of the design in {folder}:\n{report.as_text()}")
     return 0

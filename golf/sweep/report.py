@@ -30,6 +30,10 @@ def _run_row(outcome: Json) -> list[object]:
     return [outcome["run"], *cells, ": ".join(filter(None, [outcome["status"], outcome["cause"]]))]
 
 
+def runs_table(outcomes: Sequence[Json]) -> str:
+    return format_table(["run", "val_bpb", "steps", "tokens/s", "bytes", "status"], map(_run_row, outcomes))
+
+
 def report_runs(runs: Sequence[Run], as_json: bool) -> bool:
     """Returns whether all passed."""
     outcomes = [outcome_of(run) for run in runs]
@@ -37,5 +41,5 @@ def report_runs(runs: Sequence[Run], as_json: bool) -> bool:
     if as_json:
         print_json({"passed": passed, "runs": outcomes})
     else:
-        print(format_table(["run", "val_bpb", "steps", "tokens/s", "bytes", "status"], map(_run_row, outcomes)))
+        print(runs_table(outcomes))
     return passed

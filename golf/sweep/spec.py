@@ -1,5 +1,6 @@
 """A sweep's TOML file, read and checked whole before anything runs."""
 
+import itertools
 import re
 import sys
 from collections.abc import Collection, Mapping, Sequence
@@ -10,6 +11,7 @@ from typing import TypeVar
 from pydantic import ValidationError
 
 from golf.errors import UserError
+from golf.factorial.design import BASELINE, Design, Parts, make_design
 from golf.files import read_text
 from golf.launch.slurm import Resources, with_home
 from golf.paths import user_path
@@ -28,6 +30,7 @@ SET_BY_SWEEP = {
     "OUT_DIR": "out_dir",
     "RESUME": "nothing: it is always 1",
 }
+NAME = re.compile(r"\w[\w.+-]*")
 LARGEST_WHOLE_GRID = 10_000  # Points. A larger grid with no budget is a slip.
 
 Value = TypeVar("Value")
@@ -52,6 +55,7 @@ class Spec:
     space: dict[str, Axis]  # Empty unless the spec is a search.
     drawn: bool  # Whether Optuna draws the trials. If not, every point of the space is one.
     search: SearchTable
+    design: Design | None  # If it has parts. Its one variant is then what all rows share.
 
 
 def refuse_owned(settings: Collection[str]) -> None:
@@ -73,15 +77,16 @@ def _by_variable(table: Mapping[str, Value], place: str) -> dict[str, Value]:
     return upper
 
 
-def _settings(table: VariantTable, place: str) -> dict[str, str]:
-    named = _by_variable(table.settings, f"{place}settings")
+def _settings(table: Mapping[str, object], place: str) -> dict[str, str]:
+    named = _by_variable(table, place)
     return with_home({name: as_variable(value) for name, value in named.items()})
 
 
 def _variant(name: str, own: VariantTable, shared: VariantTable) -> Variant:
-    if not re.fullmatch(r"\w[\w.+-]*", name):
+    if not NAME.fullmatch(name):
         raise UserError(f"the variant {name!r} names files. Use only letters, digits and _ . + -")
-    return Variant(name, _settings(shared, "") | _settings(own, f"variants.{name}."), shared.gates | own.gates)
+    settings = _settings(shared.settings, "settings") | _settings(own.settings, f"variants.{name}.settings")
+    return Variant(name, settings, shared.gates | own.gates)
 
 
 def _choices(name: str, values: Sequence[object], place: str) -> Choices:
@@ -135,6 +140,29 @@ def _check_search(file: SpecFile) -> None:
         raise UserError(f"a search names its own trials {taken[0]} and so on. Give variants.{taken[0]} another name.")
 
 
+def _parts(file: SpecFile) -> Parts:
+    parts = {name: _settings(table, f"parts.{name}") for name, table in file.parts.items()}
+    if odd := [name for name in parts if not NAME.fullmatch(name)]:
+        raise UserError(f"parts has one called {odd[0]!r}. Use only letters, digits and _ . + -")
+    for one, other in itertools.combinations(parts, 2):
+        if both := sorted(parts[one].keys() & parts[other]):
+            raise UserError(
+                f"parts.{one} and parts.{other} both set {both[0]}, so they cannot be on together. "
+                "Keep it in one, or try its values in a [grid]."
+            )
+    return parts
+
+
+def _design(file: SpecFile) -> Design | None:
+    if not file.model_fields_set & {"parts", "design"}:
+        return None
+    if others := sorted(file.model_fields_set & {"variants", "grid", "ranges", "search"}):
+        raise UserError(f"a design of [parts] chooses its own runs. Put [{others[0]}] in another spec.")
+    if not file.parts:
+        raise UserError("a design needs parts. Name them under [parts], as in wide = { MLP_MULT = 5 }.")
+    return make_design(_parts(file), file.design.rows, file.design.mirror)
+
+
 def out_folder(text: str) -> Path:
     """Earlier versions made a folder that is called `~`. A sweep that lies there goes on there."""
     if Path(text).is_dir() and not user_path(text).exists():
@@ -145,10 +173,11 @@ def out_folder(text: str) -> Path:
 def _spec(file: SpecFile, name: str) -> Spec:
     if file.processes < 0:
         raise UserError("processes must be 1 or more, or 0 for one on each GPU.")
+    design = _design(file)
     if space := _space(file):
         _check_budget(file, space)
         _check_search(file)
-    variants = file.variants or {"baseline" if space else re.sub(r"\W", "_", name): VariantTable()}
+    variants = file.variants or {BASELINE if space or design else re.sub(r"\W", "_", name): VariantTable()}
     return Spec(
         seeds=[] if file.search.from_runs else checked_seeds(file.seeds),
         variants=[_variant(variant, own, file) for variant, own in variants.items()],
@@ -160,6 +189,7 @@ def _spec(file: SpecFile, name: str) -> Spec:
         space=space,
         drawn=bool(file.ranges),
         search=file.search,
+        design=design,
     )
 
 

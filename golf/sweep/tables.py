@@ -11,7 +11,7 @@ from pydantic import BaseModel, Field, ValidationError, WrapValidator, create_mo
 from golf.errors import UserError
 from golf.launch.slurm import Resources
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2  # It added [parts] and [design] to the first.
 # Figures of result.json that a gate can bound.
 Figure = Literal[
     "val_bpb",
@@ -66,6 +66,9 @@ Bound = Annotated[Number, _one_complaint("is a bound, and bounds must be numbers
 Finite = Annotated[float, Field(allow_inf_nan=False)]
 Positive = Annotated[Finite, Field(gt=0), _one_complaint("must be a number above 0")]
 Count = Annotated[int, Field(ge=1), _one_complaint("must be a whole number of 1 or more")]
+Part = Annotated[
+    dict[str, Setting], Field(min_length=1), _one_complaint("must be settings, as in wide = { MLP_MULT = 5 }")
+]
 
 
 class Table(BaseModel, strict=True, extra="forbid", frozen=True):
@@ -144,6 +147,11 @@ class SearchTable(Table, frozen=True):
         return [paths] if isinstance(paths, str) else paths
 
 
+class DesignTable(Table, frozen=True):
+    rows: Count | None = None
+    mirror: bool = False
+
+
 SLURM_KEYS: dict[str, Any] = {option.name: (option.type, option.default) for option in fields(Resources)}
 SlurmTable = create_model("SlurmTable", __base__=Table, **SLURM_KEYS)
 
@@ -161,13 +169,15 @@ class SpecFile(VariantTable, frozen=True):
     grid: dict[str, list[Setting]] = Field(default_factory=dict)
     ranges: dict[str, RangeTable] = Field(default_factory=dict)
     search: SearchTable = SearchTable()
+    parts: dict[str, Part] = Field(default_factory=dict)
+    design: DesignTable = DesignTable()
     slurm: Resources = Resources()
 
     @field_validator("format_version")
     @classmethod
     def _is_ours(cls, version: int) -> int:
-        if version != FORMAT_VERSION:  # No ValueError, so that it outranks complaints about that format's keys.
-            raise UserError(f"format_version is {version}; this golf reads {FORMAT_VERSION}.")
+        if not 1 <= version <= FORMAT_VERSION:  # No ValueError, so that it outranks complaints about its keys.
+            raise UserError(f"format_version is {version}; this golf reads 1 to {FORMAT_VERSION}.")
         return version
 
     @field_validator("slurm", mode="before")
@@ -186,6 +196,8 @@ def _keys_of(table: Sequence[str]) -> Collection[str]:
             return SLURM_KEYS
         case ["search"]:
             return SearchTable.model_fields
+        case ["design"]:
+            return DesignTable.model_fields
         case ["ranges", _]:
             return RangeTable.model_fields
         case ["variants", _]:
@@ -204,6 +216,8 @@ def _unknown_key(place: Sequence[str]) -> str:
         return f"search.{key} is a setting. Put it under [grid] or [ranges]."
     if not table and key in SearchTable.model_fields:
         return f"{key} belongs under [search]."
+    if not table and key in DesignTable.model_fields:
+        return f"{key} belongs under [design]."
     close = difflib.get_close_matches(OPTUNAS_WORDS.get(key, key.lower()), known, n=1)
     hint = f"Did you mean {close[0]}?" if close else f"The keys there are: {', '.join(known)}."
     return f"unknown key {'.'.join(place)}. {hint}"

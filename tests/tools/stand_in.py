@@ -4,6 +4,7 @@ import hashlib
 import json
 import math
 import os
+import random
 import signal
 import sys
 import time
@@ -20,6 +21,7 @@ class UserError(Exception):
 @dataclass
 class Config:
     seed: int = 0
+    init_by_name: int = 0
     score: float = 1.0
     # crash, raise, over, or slow (over the time limit); or, once: pause, die, wait (for SIGTERM) or hold (for a file).
     fault: str = ""
@@ -27,6 +29,12 @@ class Config:
     rate: float = 0.01  # The score is best at 0.1,
     width: int = 4  # and at 6,
     eval_boost: float = 0.0  # and with much of this.
+    # Effects to plant: each is added to the score as it is, and so is their `synergy` if the first two are both set.
+    plant_a: float = 0.0
+    plant_b: float = 0.0
+    plant_c: float = 0.0
+    synergy: float = 0.0
+    noise: float = 0.0  # The deviation of a draw that follows the seed, the planted effects and the note.
     iterations: int = 0  # Each counts as a second of training.
     start_from: str = ""
     note: str = field(default="", metadata={"scope": "local"})
@@ -48,7 +56,10 @@ class Config:
 
 def trained_score(config):
     off_best = (math.log10(config.rate) + 1) ** 2 - 1 + abs(config.width - 6) - 2  # 0 at the defaults.
-    return round(config.score + config.seed / 100 + off_best / 10, 12)
+    planted = (config.plant_a, config.plant_b, config.plant_c)
+    together = config.synergy if config.plant_a and config.plant_b else 0
+    luck = random.Random(repr((config.seed, planted, config.note))).gauss(0, config.noise)
+    return round(config.score + config.seed / 100 + off_best / 10 + sum(planted) + together + luck, 12)
 
 
 def misbehave(fault, first):

@@ -154,7 +154,7 @@ def test_the_examples_are_settings_that_the_script_takes(example, tmp_path, capf
     monkeypatch.chdir(tmp_path)
     Path("unpacked.toml").write_text(example.read_text().replace("pack = true", ""))  # Packing takes seconds.
     runs = len(golf_json(capfd, "sweep", "unpacked.toml", "--dry-run")[1]["runs"])
-    assert runs == 13 if example.stem == "ablate" else runs % 3 == 0  # The ablation alone has one seed.
+    assert runs == 12 if example.stem == "ablate" else runs % 3 == 0  # The ablation alone has one seed.
     assert "NUM_HEADS" in refusal(capfd, "sweep", "unpacked.toml", "NUM_HEADS=7")
 
 

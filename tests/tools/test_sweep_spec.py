@@ -67,7 +67,7 @@ def test_a_spec_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("[3, 1]", "[3, 3]", "different whole numbers"),
         ("[3, 1]", "3", "seeds must be a list"),
         ("pack = true", 'pack = "no"', "pack must be true or false"),
-        ("pack = true", "format_version = 2", "format_version is 2"),
+        ("pack = true", "format_version = 3", "format_version is 3"),
         ("pack = true", "processes = -1", "processes must be"),
         ("pack = true", 'out_dir = "C:\\Users"', "line 2.*Windows path"),
         ("pack = true", "pack =\xa0true", "no-break spaces"),
@@ -169,6 +169,7 @@ def test_a_tilde_is_the_home_folder_unless_an_earlier_sweep_lies_under_it(tmp_pa
 KEYS = ["format_version", "out_dir", "script", "processes", "settings", "settings.A", "gates", "gates.steps"]
 KEYS += ["gates.steps.max", "variants", "variants.a", "variants.a.gates", "slurm", "slurm.sbatch", "slurm.time"]
 KEYS += ["grid", "grid.A", "ranges", "ranges.A", "ranges.A.min", "ranges.A.choices", "search", "search.screen"]
+KEYS += ["parts", "parts.a", "parts.a.A", "design", "design.rows", "design.mirror"]
 VALUES = ["1", "-1", "nan", "true", '""', '"a"', "[]", "[1]", "[[]]", "[{}]", "{}", "{a = 1}", "12:00:00"]
 
 

@@ -1,0 +1,1 @@
+"""Two-level designs and their statistics, for `golf sweep` and `golf compare`."""

@@ -585,6 +585,19 @@ def feed_forward(x: Tensor, up: Linear, down: Linear, activation: str, slope: fl
     return down(hidden.square(), scale)
 
 
+def project_heads(attn: Attention, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+    qkv = context.ops.qkv(x, attn.q, attn.k, attn.v).unflatten(-1, (-1, attn.head_dim))
+    return context.ops.heads(qkv, attn.q_gain, context.rotation)
+
+
+def project_xsa(attn: Attention, y: Tensor, v: Tensor, gate: Tensor, scale: Tensor, context: Context) -> Tensor:
+    return attn.out(context.ops.xsa(y, v, gate).flatten(2), scale)
+
+
+def add_mlp(block: Block, x: Tensor, context: Context) -> Tensor:
+    return x + block.mlp(norm(x, block.input_scale), context, scale=block.mlp_scale)
+
+
 def softcap(logits: Tensor, cap: float) -> Tensor:
     """The model's final logits, in float32: cap * tanh(logits / cap), by way of the cheaper sigmoid."""
     return 2 * cap * torch.sigmoid(logits.float() * (2 / cap)) - cap if cap else logits.float()
@@ -604,6 +617,9 @@ class Operations(NamedTuple):
     xsa: Callable[..., Tensor] = remove_own_value
     mlp: Callable[..., Tensor] = feed_forward
     loss: Callable[..., Tensor] = cross_entropy
+    qkv_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = project_heads  # These three join some of the others.
+    xsa_out: Callable[..., Tensor] = project_xsa
+    residual: Callable[..., Tensor] = add_mlp
 
 
 PLAIN = Operations()
@@ -653,8 +669,7 @@ class Attention(nn.Module):
         self.attend = attend
 
     def forward(self, x: Tensor, context: Context, *, scale: Tensor) -> Tensor:
-        qkv = context.ops.qkv(x, self.q, self.k, self.v).unflatten(-1, (-1, self.head_dim))
-        q, k, v = context.ops.heads(qkv, self.q_gain, context.rotation)
+        q, k, v = context.ops.qkv_heads(self, x, context)
         if self.value_scale is not None and context.values is not None:
             v = v + self.value_scale.to(x.dtype) * context.values.view_as(v)
         limits = [limit for limit in (self.window, context.how.lookback) if limit]
@@ -662,8 +677,9 @@ class Attention(nn.Module):
         hints = {"longest": context.how.longest} if context.how.longest else {}  # A back end need not know of it.
         y = self.attend(q, k, v, window, context.bounds, **hints)
         gate = self.opening(x)
-        y = context.ops.xsa(y, v, gate) if self.xsa else y * gate[..., None]
-        return self.out(y.flatten(2), scale)
+        if self.xsa:
+            return context.ops.xsa_out(self, y, v, gate, scale, context)
+        return self.out((y * gate[..., None]).flatten(2), scale)
 
     def opening(self, x: Tensor) -> Tensor:
         """How much of each head's output passes, [B, T, H]."""
@@ -713,10 +729,9 @@ class Block(nn.Module):
         """With a second `lane`, attention reads x and the MLP reads the lane, side by side."""
         u = self.keep.to(x.dtype) * x + self.inject.to(x.dtype) * context.x0
         attended = self.attn(norm(u, self.input_scale), context, scale=self.attn_scale)
-        h = u + attended if lane is None else lane
-        recalled = self.mlp(norm(h, self.input_scale), context, scale=self.mlp_scale)
         if lane is None or self.lanes is None:
-            return h + recalled, None
+            return context.ops.residual(self, u + attended, context), None
+        recalled = self.mlp(norm(lane, self.input_scale), context, scale=self.mlp_scale)
         w = self.lanes.to(x.dtype).unbind()
         x = w[0] * x + w[1] * attended + w[2] * recalled
         lane = w[3] * lane + w[4] * attended + w[5] * recalled
@@ -1960,7 +1975,7 @@ def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     """A frozen copy in which each pass through a layer has adapters of its own."""
     adapted: Any = model.unrolled().requires_grad_(False)
     adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
-    adapted.ops = model.ops._replace(qkv=PLAIN.qkv)  # One joint product would pass the adapters by.
+    adapted.ops = model.ops._replace(qkv=PLAIN.qkv, qkv_heads=PLAIN.qkv_heads)  # These would pass the adapters by.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
         for path in adapted_parts(block, cfg):
@@ -3494,21 +3509,23 @@ BACKENDS: dict[str, Callable[[], Attend]] = {  # Fastest first.
 
 def gradient_leaves(arguments: Sequence[Any]) -> list[Tensor]:
     tensors = [x for x in arguments if isinstance(x, Tensor) and x.requires_grad]
-    return tensors + [weight for x in arguments if isinstance(x, nn.Module) for weight in x.parameters()]
+    weights = [weight for x in arguments if isinstance(x, nn.Module) for weight in x.parameters()]
+    return tensors + [weight for weight in weights if weight.requires_grad]
 
 
 def results_of(function: Callable[..., Any], arguments: Sequence[Any]) -> list[Tensor]:
     """A function's outputs, then the gradients of its arguments."""
     outputs = tree_leaves(function(*arguments))
     directions = [torch.arange(y.numel(), device=y.device).cos().view(y.shape).to(y.dtype) for y in outputs]
-    return [*(y.detach() for y in outputs), *torch.autograd.grad(outputs, gradient_leaves(arguments), directions)]
+    grads = torch.autograd.grad(outputs, gradient_leaves(arguments), directions, materialize_grads=True)
+    return [*(y.detach() for y in outputs), *grads]
 
 
 def mismatch(candidate: Callable[..., Any], reference: Callable[..., Any], *arguments: Any) -> float:
     """The largest relative error in a kernel's outputs and gradients, against a reference in float32."""
     wide = [x.float() if isinstance(x, Tensor) and x.requires_grad else x for x in arguments]
     pairs = zip(results_of(candidate, arguments), results_of(reference, wide), strict=True)
-    errors = torch.stack([(got - wanted).norm() / wanted.norm() for got, wanted in pairs])
+    errors = torch.stack([(got - wanted).norm() / (wanted.norm() + 1e-30) for got, wanted in pairs])
     return errors.nan_to_num(math.inf).max().item()
 
 
@@ -3586,8 +3603,56 @@ def operator(name: str, allocate: Callable[..., list[Tensor]]) -> Callable[[Any]
     return register
 
 
+# A product's kernel finishes each tile while it is in registers. With the first shape of tile, two programs share a
+# Hopper multiprocessor, so that one multiplies while the other stores. With the second, one stays and takes many tiles.
+TILES = ({"BM": 128, "BN": 128, "BK": 64}, {"BM": 128, "BN": 256, "BK": 64})
+PRODUCT_LAUNCH = {"num_warps": 8, "num_stages": 3} | FUSE_PRODUCTS
+FASTEST_TILES: dict[tuple[Any, ...], Json] = {}
+
+
+@triton_kernel
+def tile_product(  # type: ignore[no-untyped-def]
+    a, b, row, column, DEPTH: tl.constexpr, BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so they need no masks.
+    total = tl.zeros((BM, BN), tl.float32)
+    for depth in range(0, DEPTH, BK):
+        total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
+    return total
+
+
+def tiled(x: Tensor, rows: int, columns: int) -> Any:
+    """A matrix's descriptor. Its rows may lie apart, as those of a slice do."""
+    x = x if x.stride(1) == 1 and x.stride(0) else x.contiguous()
+    return library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor(x, [rows, columns])
+
+
+def product_launch(a: Tensor, b: Tensor, tile: Json) -> tuple[tuple[int], Json]:
+    """The grid and the arguments of a kernel over a @ b.T."""
+    m, n, k = tile.values()
+    programs = math.ceil(len(a) / m) * math.ceil(len(b) / n)
+    if n == 256:
+        programs = min(programs, torch.cuda.get_device_properties(a.device).multi_processor_count if a.is_cuda else 3)
+    factors = {"a": tiled(a, m, k), "b": tiled(b, n, k), "tokens": len(a), "COLUMNS": len(b), "DEPTH": a.size(1)}
+    return (programs,), factors | tile | {"PRODUCT": tile_product()} | PRODUCT_LAUNCH
+
+
+def with_fastest_tile(launch: Callable[[Json], None], a: Tensor, b: Tensor, *kind: Any) -> None:
+    """The first long product of each kind times both tiles, which is in the trial. Only Hopper has room for both."""
+    key = b.shape, *kind
+    can_choose = len(a) >= 2**14 and a.dtype == torch.bfloat16 and generation(a.device) == 9
+    if can_choose and key not in FASTEST_TILES:
+        bench = library("triton.testing").do_bench
+        FASTEST_TILES[key] = min(TILES, key=lambda tile: bench(lambda: launch(tile), return_mode="median"))
+    launch(FASTEST_TILES[key] if can_choose else TILES[0])
+
+
+def joint_weight(dtype: torch.dtype, *layers: Linear) -> Tensor:
+    return torch.cat([layer.cast(dtype) for layer in layers])
+
+
 def joint_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
-    return F.linear(x, torch.cat([layer.cast(x.dtype) for layer in (q, k, v)]))
+    return F.linear(x, joint_weight(x.dtype, q, k, v))
 
 
 HEAD_TILE = {"BT": 16, "num_warps": 4}  # A program takes BT tokens through all their heads.
@@ -3602,11 +3667,11 @@ def head_launch(q: Tensor, groups: int) -> tuple[tuple[int], Json]:
 
 @triton_kernel
 def heads_kernel(  # type: ignore[no-untyped-def]
-    qkv, q_gain, cosines, sines, q, k, v, grad_qkv, grad_gain, tokens, length,
+    qk, q_gain, cosines, sines, q, k, grad_qkv, grad_gain, tokens, length, qk_stride,
     PAIRS: tl.constexpr, GAINS: tl.constexpr, BACKWARD: tl.constexpr,
     H: tl.constexpr, G: tl.constexpr, E: tl.constexpr, BE: tl.constexpr, EPS: tl.constexpr, BT: tl.constexpr,
 ):  # fmt: skip
-    # Forward writes q and k. Backward reads the gradients of q, k and v in their place.
+    # Forward writes q and k. Backward reads their gradients in their place.
     token = tl.program_id(0).to(tl.int64) * BT + tl.arange(0, BT)[:, None]
     dim = tl.arange(0, BE)[None, :]
     inside = (token < tokens) & (dim < E)
@@ -3616,8 +3681,8 @@ def heads_kernel(  # type: ignore[no-untyped-def]
     cos = tl.load(cosines + angle, turns, other=1)
     sin = tl.load(sines + angle, turns, other=0) * tl.where(dim < PAIRS, 1, -1)
     for head in tl.static_range(H + G):
-        source = (token * (H + 2 * G) + head) * E
-        x = tl.load(qkv + source + dim, inside, other=0).to(tl.float32)
+        source = qk + token * qk_stride + head * E
+        x = tl.load(source + dim, inside, other=0).to(tl.float32)
         scale = tl.rsqrt(tl.sum(x * x, 1, keep_dims=True) / E + EPS)
         if head < H:
             out = q + (token * H + head) * E
@@ -3628,40 +3693,44 @@ def heads_kernel(  # type: ignore[no-untyped-def]
         if BACKWARD:
             unturned = tl.load(out + dim, inside, other=0) * cos - tl.load(out + partner, turns, other=0) * sin
             along = tl.sum(gain * unturned * x, 1, keep_dims=True) * scale
-            tl.store(grad_qkv + source + dim, (gain * unturned - x * (along * scale / E)) * scale, inside)
+            grad = (gain * unturned - x * (along * scale / E)) * scale
+            tl.store(grad_qkv + (token * (H + 2 * G) + head) * E + dim, grad, inside)
             if head < H:
                 for part in tl.static_range(GAINS):
                     mine = tl.where(dim < 2 * PAIRS, 0, GAINS - 1) == part
                     share = tl.sum(tl.where(mine, unturned * x, 0), 1, keep_dims=True) * scale
                     tl.store(grad_gain + (token * H + head) * GAINS + part, share, token < tokens)
         else:
-            turned = x * cos + tl.load(qkv + source + partner, turns, other=0) * sin
+            turned = x * cos + tl.load(source + partner, turns, other=0) * sin
             tl.store(out + dim, turned * (scale * gain), inside)
-    if BACKWARD:
-        for group in tl.static_range(G):
-            grad = tl.load(v + (token * G + group) * E + dim, inside)
-            tl.store(grad_qkv + (token * (H + 2 * G) + H + G + group) * E + dim, grad, inside)
 
 
-def heads_outputs(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
-    rows, length, all_heads, width = qkv.shape
+def heads_outputs(qk: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
+    rows, length, both, width = qk.shape
     heads = q_gain.size(0)
     if grads:
-        return [qkv.new_empty(qkv.shape), q_gain.new_empty(rows, length, *q_gain.shape)]
-    return [qkv.new_empty(rows, length, count, width) for count in (heads, (all_heads - heads) // 2)]
+        return [qk.new_empty(rows, length, 2 * both - heads, width), q_gain.new_empty(rows, length, *q_gain.shape)]
+    return [qk.new_empty(rows, length, count, width) for count in (heads, both - heads)]
 
 
 @operator("heads", heads_outputs)
-def launch_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
-    """[q, k]; or, given the gradients of q, k and v: [that of qkv, each token's part in that of q_gain]."""
-    outputs = heads_outputs(qkv, q_gain, rotation, grads)
-    q, k, v = [grad.contiguous() for grad in grads] or [*outputs, qkv]
+def launch_heads(qk: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tensor]) -> list[Tensor]:
+    """[q, k]; or, given their gradients: [that of qkv, with v's left blank, each token's part in that of q_gain]."""
+    outputs = heads_outputs(qk, q_gain, rotation, grads)
+    q, k = [grad.contiguous() for grad in grads] or outputs
     grid, constants = head_launch(q, k.size(2))
-    rows, length = qkv.shape[:2]
-    tensors = qkv.contiguous(), q_gain, *rotation, q, k, v, *outputs
+    qk = qk.flatten(2).flatten(0, 1)  # A slice of qkv, which needs no copy.
+    tensors = qk, q_gain, *rotation, q, k, *outputs
     options = rotation.size(-1), q_gain.size(1), bool(grads)
-    heads_kernel()[grid](*tensors, rows * length, length, *options, **constants, **FUSE_PRODUCTS)
+    heads_kernel()[grid](*tensors, len(qk), q.size(1), qk.stride(0), *options, **constants, **FUSE_PRODUCTS)
     return outputs
+
+
+def heads_backward(qkv: Tensor, q_gain: Tensor, rotation: Tensor, *grads: Tensor) -> tuple[Tensor, Tensor]:
+    groups = grads[2].size(2)
+    grad_qkv, grad_gain = torch.ops.golf.heads(qkv[:, :, :-groups], q_gain, rotation, list(grads[:2]))
+    grad_qkv[:, :, -groups:] = grads[2]  # The compiler sums attention's and XSA's straight into this place.
+    return grad_qkv, grad_gain.sum((0, 1))
 
 
 class FusedHeads(torch.autograd.Function):
@@ -3670,17 +3739,84 @@ class FusedHeads(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
         ctx.save_for_backward(qkv, q_gain, rotation)
-        q, k = torch.ops.golf.heads(qkv, q_gain, rotation, [])
-        return q, k, qkv[:, :, -k.size(2) :]
+        groups = (qkv.size(2) - len(q_gain)) // 2
+        q, k = torch.ops.golf.heads(qkv[:, :, :-groups], q_gain, rotation, [])
+        return q, k, qkv[:, :, -groups:]
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None]:
-        grad_qkv, grad_gain = torch.ops.golf.heads(*ctx.saved_tensors, list(grads))
-        return grad_qkv, grad_gain.sum((0, 1)), None
+        return *heads_backward(*ctx.saved_tensors, *grads), None
 
 
 def fused_heads(qkv: Tensor, q_gain: Tensor, rotation: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     return FusedHeads.apply(qkv, q_gain, rotation)
+
+
+@triton_kernel
+def qkv_kernel(  # type: ignore[no-untyped-def]
+    a, b, qkv, qk, q_gain, cosines, sines, tokens, length,
+    PAIRS: tl.constexpr, GAINS: tl.constexpr, H: tl.constexpr, E: tl.constexpr, EPS: tl.constexpr,
+    PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) // tl.cdiv(COLUMNS, BN) * BM
+    column = tl.program_id(0) % tl.cdiv(COLUMNS, BN) * BN
+    total = PRODUCT(a, b, row, column, DEPTH, BM, BN, BK)
+    qkv.store([row, column], total.to(qkv.dtype))
+    if 2 * column < COLUMNS + H * E:  # Later tiles hold only values.
+        x = tl.reshape(total, (BM, BN // E, E))
+        x *= tl.rsqrt(tl.sum(x * x, 2, keep_dims=True) / E + EPS)
+        # In runs of 2 * PAIRS columns, of which the first in each head turns.
+        first, second = tl.split(tl.permute(tl.reshape(x, (BM, BN // PAIRS // 2, 2, PAIRS)), (0, 1, 3, 2)))
+        start = (column + tl.arange(0, BN // PAIRS // 2) * 2 * PAIRS)[None, :, None]
+        turns = start % E == 0
+        angle = (row + tl.arange(0, BM)[:, None, None]) % length * PAIRS + tl.arange(0, PAIRS)[None, None, :]
+        gain = tl.load(q_gain + start // E * GAINS + tl.where(turns, 0, GAINS - 1), start < H * E, other=1)
+        cos = tl.where(turns, tl.load(cosines + angle), 1) * gain
+        sin = tl.where(turns, tl.load(sines + angle), 0) * gain
+        turned = tl.join(first * cos + second * sin, second * cos - first * sin)
+        qk.store([row, column], tl.reshape(tl.permute(turned, (0, 1, 3, 2)), (BM, BN)).to(qk.dtype))
+
+
+def qkv_outputs(a: Tensor, b: Tensor, q_gain: Tensor, rotation: Tensor, width: int) -> list[Tensor]:
+    return [a.new_empty(a.size(0), columns) for columns in (b.size(0), (b.size(0) + q_gain.size(0) * width) // 2)]
+
+
+@operator("qkv_product", qkv_outputs)
+def launch_qkv(a: Tensor, b: Tensor, q_gain: Tensor, rotation: Tensor, width: int) -> list[Tensor]:
+    """[the projections, the finished queries and keys], each with a row for a token. `width` is a head's."""
+    outputs = qkv_outputs(a, b, q_gain, rotation, width)
+    grid, arguments = product_launch(a, b, TILES[0])
+    qkv, qk = (tiled(x, arguments["BM"], arguments["BN"]) for x in outputs)
+    arguments |= {"qkv": qkv, "qk": qk, "q_gain": q_gain, "cosines": rotation[0], "sines": rotation[1]}
+    arguments |= {"length": rotation.size(1), "PAIRS": rotation.size(-1), "GAINS": q_gain.size(1)}
+    qkv_kernel()[grid](**arguments, H=len(q_gain), E=width, EPS=NORM_EPS)
+    return outputs
+
+
+class FusedQKV(torch.autograd.Function):
+    """`project_heads`, with the norm, the rotation and the gain at the end of the product."""
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, q_gain: Tensor, rotation: Tensor, width: int) -> Any:
+        outputs = torch.ops.golf.qkv_product(x.flatten(0, 1), weight, q_gain, rotation, width)
+        qkv, qk = (y.view(*x.shape[:2], -1, width) for y in outputs)
+        ctx.save_for_backward(x, weight, qkv, q_gain, rotation)
+        return qk[:, :, : len(q_gain)], qk[:, :, len(q_gain) :], qkv[:, :, qk.size(2) :]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
+        x, weight, *saved = ctx.saved_tensors
+        grad_qkv, grad_gain = heads_backward(*saved, *grads)
+        grad_qkv = grad_qkv.flatten(2).flatten(0, 1)
+        return (grad_qkv @ weight).view_as(x), grad_qkv.T @ x.flatten(0, 1), grad_gain, None, None
+
+
+def fused_qkv_heads(attn: Attention, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
+    if attn.head_dim not in (16, 32, 64, 128) or attn.head_dim % context.rotation.size(-1):
+        return project_heads(attn, x, context)  # A tile must hold whole heads, and a head whole runs.
+    weight = joint_weight(x.dtype, attn.q, attn.k, attn.v)
+    return FusedQKV.apply(x, weight, attn.q_gain, context.rotation, attn.head_dim)
 
 
 @triton_kernel
@@ -3748,56 +3884,121 @@ def fused_xsa(y: Tensor, v: Tensor, gate: Tensor) -> Tensor:
     return FusedXSA.apply(y, v, gate)
 
 
-MLP_TILE = {"BM": 128, "BN": 128, "BK": 64}  # Small enough for two programs on a Hopper multiprocessor,
-MLP_LAUNCH = {"num_warps": 8, "num_stages": 3}  # so that one multiplies while the other stores.
+@triton_kernel
+def xsa_out_kernel(  # type: ignore[no-untyped-def]
+    a, b, ys, vs, grad_ys, grad_vs, gates, grad_gates, tokens, E: tl.constexpr, EPS: tl.constexpr,
+    PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    # The backward pass of `xsa_kernel`, on a tile that holds one group's heads.
+    row = tl.program_id(0) // (COLUMNS // BN) * BM
+    group = tl.program_id(0) % (COLUMNS // BN)
+    grad = tl.reshape(PRODUCT(a, b, row, group * BN, DEPTH, BM, BN, BK), (BM, BN // E, E))
+    token = row + tl.arange(0, BM)[:, None, None]
+    head = token * (COLUMNS // E) + group * (BN // E) + tl.arange(0, BN // E)[None, :, None]
+    gate = tl.load(gates + head, token < tokens).to(tl.float32)
+    v = tl.reshape(vs.load([row, group * E]), (BM, 1, E)).to(tl.float32)
+    inverse = 1 / (tl.sum(v * v, 2, keep_dims=True) + EPS * E)
+    grad_share = tl.sum(grad * v, 2, keep_dims=True) * inverse
+    grad_rest = grad - grad_share * v
+    grad_ys.store([row, group * BN], tl.reshape(gate * grad_rest, (BM, BN)).to(grad_ys.dtype))
+    y = tl.reshape(ys.load([row, group * BN]), (BM, BN // E, E)).to(tl.float32)
+    share = tl.sum(y * v, 2, keep_dims=True) * inverse
+    tl.store(grad_gates + head, tl.sum(grad_rest * y, 2, keep_dims=True), token < tokens)
+    grad_v = -tl.sum(gate * (share * grad_rest + grad_share * (y - share * v)), 1)
+    grad_vs.store([row, group * E], grad_v.to(grad_vs.dtype))
+
+
+@operator("xsa_product", lambda a, b, y, v, gate: xsa_outputs(y, v, gate, a))
+def launch_xsa_out(a: Tensor, b: Tensor, y: Tensor, v: Tensor, gate: Tensor) -> list[Tensor]:
+    """The gradients of [y, v, gate], when that of XSA's result is a @ b.T."""
+    outputs = grad_y, grad_v, grad_gate = xsa_outputs(y, v, gate, a)
+    groups, width = v.shape[2:]
+    grid, arguments = product_launch(a, b, {"BM": 64, "BN": len(b) // groups, "BK": 64})
+    for name, x in {"ys": y.contiguous(), "vs": v, "grad_ys": grad_y, "grad_vs": grad_v}.items():
+        arguments[name] = tiled(x.flatten(2).flatten(0, 1), 64, x.size(2) // groups * width)
+    arguments |= {"gates": gate.contiguous(), "grad_gates": grad_gate, "num_warps": 4}
+    xsa_out_kernel()[grid](**arguments, E=width, EPS=NORM_EPS)
+    return outputs
+
+
+class FusedXSAOut(torch.autograd.Function):
+    """`project_xsa`, with XSA's backward pass at the end of the projection's."""
+
+    @staticmethod
+    def forward(ctx: Any, y: Tensor, v: Tensor, gate: Tensor, weight: Tensor) -> Tensor:
+        rest = torch.ops.golf.xsa(y, v, gate, None)[0].flatten(2)
+        ctx.save_for_backward(rest, weight, y, v, gate)
+        return F.linear(rest, weight)
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, ...]:
+        rest, weight, *inputs = ctx.saved_tensors
+        grad = grads[0].flatten(0, 1)
+        return *torch.ops.golf.xsa_product(grad, weight.T.contiguous(), *inputs), grad.T @ rest.flatten(0, 1)
+
+
+def fused_xsa_out(attn: Attention, y: Tensor, v: Tensor, gate: Tensor, scale: Tensor, context: Context) -> Tensor:
+    if (
+        y.size(2) // v.size(2) * attn.head_dim not in (16, 32, 64, 128) or attn.head_dim < 8
+    ):  # A group's heads must make one tile.
+        return project_xsa(attn, y, v, gate, scale, context)
+    return FusedXSAOut.apply(y, v, gate, attn.out.cast(y.dtype, scale))
 
 
 @triton_kernel
 def mlp_kernel(  # type: ignore[no-untyped-def]
-    a, b, pre, out, columns, slope,
-    DEPTH: tl.constexpr, SILU: tl.constexpr, BACKWARD: tl.constexpr,
+    a, b, pre, out, alongs, slope, tokens, SILU: tl.constexpr, BACKWARD: tl.constexpr,
+    PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
-    # One tile of a @ b.T. Descriptors read zeros past an edge and drop writes there, so there are no masks.
-    across = tl.cdiv(columns, BN)
-    row = tl.program_id(0) // across * BM
-    column = tl.program_id(0) % across * BN
-    total = tl.zeros((BM, BN), tl.float32)
-    for depth in range(0, DEPTH, BK):
-        total = tl.dot(a.load([row, depth]), tl.trans(b.load([column, depth])), total)
-    if BACKWARD:
-        z = pre.load([row, column]).to(tl.float32)
-    else:
-        z = total
-        pre.store([row, column], z.to(pre.dtype))
-    if SILU:
-        opening = tl.sigmoid(z)
-        hidden = z * opening
-        derivative = opening * (1 + z - hidden)
-    else:
-        derivative = tl.where(z > 0, 1.0, slope)
-        hidden = z * derivative
-    result = total * 2 * hidden * derivative if BACKWARD else hidden * hidden
-    out.store([row, column], result.to(out.dtype))
+    across = tl.cdiv(COLUMNS, BN)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, BM) * across, tl.num_programs(0), flatten=BN > BM):
+        row = tile // across * BM
+        total = PRODUCT(a, b, row, tile % across * BN, DEPTH, BM, BN, BK)
+        halves = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))  # These need half the memory.
+        along = tl.zeros((BM,), tl.float32)
+        for half in tl.static_range(2):
+            corner = [row, tile % across * BN + half * (BN // 2)]
+            if BACKWARD:
+                z = pre.load(corner).to(tl.float32)
+            else:
+                z = halves[half]
+                pre.store(corner, z.to(pre.dtype))
+            if SILU:
+                opening = tl.sigmoid(z)
+                hidden = z * opening
+                derivative = opening * (1 + z - hidden)
+            else:
+                derivative = tl.where(z > 0, 1.0, slope)
+                hidden = z * derivative
+            result = halves[half] * 2 * hidden * derivative if BACKWARD else hidden * hidden
+            out.store(corner, result.to(out.dtype))
+            along += tl.sum(result * z, 1)
+        if BACKWARD:
+            token = row + tl.arange(0, BM)
+            tl.atomic_add(alongs + token, along, token < tokens, sem="relaxed")
 
 
 def mlp_outputs(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: float) -> list[Tensor]:
-    return [a.new_empty(a.size(0), b.size(0)) for _ in range(2 if pre is None else 1)]
+    wide = a.new_empty(a.size(0), b.size(0))
+    return [wide, torch.empty_like(wide) if pre is None else a.new_empty(a.size(0), dtype=torch.float32)]
 
 
 @operator("mlp_product", mlp_outputs)
 def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: float) -> list[Tensor]:
-    """Without `pre`: [activation, pre-activation]. With it: [gradient of the pre-activation]."""
-    describe = library("triton.tools.tensor_descriptor").TensorDescriptor.from_tensor
-    outputs = mlp_outputs(a, b, pre, silu, slope)
-    m, n, k = MLP_TILE.values()
-    tensors = [a, b, outputs[-1] if pre is None else pre, outputs[0]]
-    tiles = [describe(x.contiguous(), tile) for x, tile in zip(tensors, ([m, k], [n, k], [m, n], [m, n]))]
-    grid = (math.ceil(a.size(0) / m) * math.ceil(b.size(0) / n),)
-    mlp_kernel()[grid](
-        *tiles, b.size(0), slope, a.size(1), silu, pre is not None, m, n, k, **MLP_LAUNCH, **FUSE_PRODUCTS
-    )
-    return outputs
+    """Without `pre`: [activation, pre-activation]. With it: [its gradient, each token's dot product of the two]."""
+    out, other = mlp_outputs(a, b, pre, silu, slope)
+
+    def launch(tile: Json) -> None:
+        grid, arguments = product_launch(a, b, tile)
+        half = tile["BM"], tile["BN"] // 2
+        arguments |= {"pre": tiled(other if pre is None else pre, *half), "out": tiled(out, *half)}
+        alongs = None if pre is None else other.zero_()
+        mlp_kernel()[grid](**arguments, alongs=alongs, slope=slope, SILU=silu, BACKWARD=pre is not None)
+
+    with_fastest_tile(launch, a, b, "mlp", pre is None)
+    return [out, other]
 
 
 class FusedMLP(torch.autograd.Function):
@@ -3807,20 +4008,97 @@ class FusedMLP(torch.autograd.Function):
     def forward(ctx: Any, x: Tensor, up: Tensor, down: Tensor, silu: bool, slope: float) -> Tensor:
         hidden, pre = torch.ops.golf.mlp_product(x, up, None, silu, slope)
         ctx.save_for_backward(x, up, down, hidden, pre)
-        ctx.silu = silu
-        ctx.slope = slope
+        ctx.activation = silu, slope
         return hidden @ down.T
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, Tensor, None, None]:
         x, up, down, hidden, pre = ctx.saved_tensors
-        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, ctx.silu, ctx.slope)[0]
+        grad_pre = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, *ctx.activation)[0]
         return grad_pre @ up, grad_pre.T @ x, grads[0].T @ hidden, None, None
 
 
 def fused_mlp(x: Tensor, up: Linear, down: Linear, activation: str, slope: float, scale: Tensor) -> Tensor:
     weights = up.cast(x.dtype), down.cast(x.dtype, scale)
     return FusedMLP.apply(x.flatten(0, 1), *weights, activation == "silu", slope).view_as(x)
+
+
+@triton_kernel
+def residual_kernel(  # type: ignore[no-untyped-def]
+    a, b, normed, grads, out, scales, alongs, tokens, BACKWARD: tl.constexpr,
+    PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    across = tl.cdiv(COLUMNS, BN)
+    for tile in tl.range(tl.program_id(0), tl.cdiv(tokens, BM) * across, tl.num_programs(0), flatten=BN > BM):
+        row = tile // across * BM
+        total = PRODUCT(a, b, row, tile % across * BN, DEPTH, BM, BN, BK)
+        token = row + tl.arange(0, BM)[:, None]
+        scale = tl.load(scales + token, token < tokens, other=1)
+        halves = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))
+        for half in tl.static_range(2):
+            corner = [row, tile % across * BN + half * (BN // 2)]
+            if BACKWARD:  # As in `Norm`.
+                along = tl.load(alongs + token, token < tokens)
+                result = (halves[half] - along * normed.load(corner)) * scale + grads.load(corner)
+            else:
+                result = halves[half] + normed.load(corner) * (1 / scale)
+            out.store(corner, result.to(out.dtype))
+
+
+def residual_outputs(a: Tensor, b: Tensor, normed: Tensor, scale: Tensor, backward: list[Tensor]) -> list[Tensor]:
+    return [normed.new_empty(normed.shape)]
+
+
+@operator("residual_product", residual_outputs)
+def launch_residual(a: Tensor, b: Tensor, normed: Tensor, scale: Tensor, backward: list[Tensor]) -> list[Tensor]:
+    """[the stream + a @ b.T]; or, given its gradient and `Norm`'s `along`: [the gradient of the stream before]."""
+    [out] = residual_outputs(a, b, normed, scale, backward)
+    grad, along = backward or (normed, scale)
+
+    def launch(tile: Json) -> None:
+        grid, arguments = product_launch(a, b, tile)
+        tensors = {"normed": normed, "grads": grad, "out": out}
+        arguments |= {name: tiled(x, tile["BM"], tile["BN"] // 2) for name, x in tensors.items()}
+        residual_kernel()[grid](**arguments, scales=scale, alongs=along, BACKWARD=bool(backward))
+
+    with_fastest_tile(launch, a, b, "residual", bool(backward))
+    return [out]
+
+
+class FusedResidual(torch.autograd.Function):
+    """`add_mlp` on x [tokens, D]. The sum and the norm's gradient are each at the end of a product.
+
+    x is never stored, since its norm over its scale is as exact. And the norm's gradient needs no pass of its own: the
+    dot product of the normed x with its gradient equals that of the pre-activation with its gradient.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, gain: Any, up: Tensor, down: Tensor, silu: bool, slope: float) -> Tensor:
+        scale = gain * inverse_rms(x)
+        normed = (x * scale).to(x.dtype)
+        hidden, pre = torch.ops.golf.mlp_product(normed, up, None, silu, slope)
+        ctx.save_for_backward(normed, scale, up, down, hidden, pre)
+        ctx.gain = gain
+        ctx.activation = silu, slope
+        return torch.ops.golf.residual_product(hidden, down, normed, scale, [])[0]
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, None, Tensor, Tensor, None, None]:
+        normed, scale, up, down, hidden, pre = ctx.saved_tensors
+        grad_pre, dots = torch.ops.golf.mlp_product(grads[0], down.T.contiguous(), pre, *ctx.activation)
+        along = dots / (normed.size(1) * ctx.gain**2)
+        [grad] = torch.ops.golf.residual_product(grad_pre, up.T.contiguous(), normed, scale, [grads[0], along])
+        return grad, None, grad_pre.T @ normed, grads[0].T @ hidden, None, None
+
+
+def fused_residual(block: Block, x: Tensor, context: Context) -> Tensor:
+    mlp = block.mlp
+    if type(mlp) is not MLP:  # It has an adapter, or is a module of your own.
+        return add_mlp(block, x, context)
+    weights = mlp.up.cast(x.dtype), mlp.down.cast(x.dtype, block.mlp_scale)
+    activation = mlp.activation == "silu", mlp.slope
+    return FusedResidual.apply(x.flatten(0, 1), block.input_scale, *weights, *activation).view_as(x)
 
 
 def in_pieces(function: Callable[..., Tensor], *tensors: Tensor) -> Tensor:
@@ -3863,9 +4141,20 @@ def fused_loss(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
 
 KERNELS: dict[str, Callable[..., Any]] = {
     "qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp, "loss": fused_loss,
+    "qkv_heads": fused_qkv_heads, "xsa_out": fused_xsa_out, "residual": fused_residual,
 }  # fmt: skip
 # For each kernel, `plain_digest` of the code that it was written for. Once it has your edit too, put the new one here.
-WRITTEN_FOR = {"qkv": "36f27d07", "heads": "029ba4fc", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7"}
+WRITTEN_FOR = {
+    "qkv": "36f27d07", "heads": "029ba4fc", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7",
+    "qkv_heads": "dfa675ab", "xsa_out": "be55728e", "residual": "d3c40496",
+}  # fmt: skip
+BYPASSED: dict[str, list[Any]] = {  # What a plain form reaches through its arguments, and its kernel never calls.
+    "qkv": [Linear],
+    "mlp": [Linear],
+    "qkv_heads": [project_qkv, prepare_heads, Linear],
+    "xsa_out": [remove_own_value, Linear],
+    "residual": [MLP, feed_forward, Linear],
+}
 
 
 def code_outline(value: Any) -> Any:
@@ -3896,15 +4185,14 @@ def code_outline(value: Any) -> Any:
 
 def plain_digest(name: str) -> str:
     """Random inputs would miss an edit that acts only in some layers or late in a run, so this reads the code."""
-    bypassed = [Linear] if name in ("qkv", "mlp") else []  # These kernels never call `Linear.forward`.
     try:
-        return digest([code_outline(part) for part in (getattr(PLAIN, name), *bypassed)])[:8]
+        return digest([code_outline(part) for part in (getattr(PLAIN, name), *BYPASSED.get(name, []))])[:8]
     except Exception:  # Such as a function that calls itself. The stock forms never raise.
         return "unreadable"
 
 
 def sample_arguments(
-    name: str, cfg: Config, device: torch.device, rows: int, length: int, spread: float = 1
+    name: str, cfg: Config, device: torch.device, rows: int, length: int, spread: float = 1, ops: Operations = PLAIN
 ) -> tuple[Any, ...]:
     """What a block with random weights would pass to this operation in training, with activations of this spread."""
     generator = torch.Generator(device).manual_seed(0)
@@ -3925,12 +4213,18 @@ def sample_arguments(
     ids = cfg.vocab_size or 1024
     cap = cfg.logit_softcap
     targets = torch.arange(1, rows * length + 1, device=device).view(rows, -1) * 37 % (ids + 1) - 1
+    unused: Any = None
+    rotation = rotary_table(cfg)[:, :length].to(device)
+    context = Context(unused, None, rotation, unused, None, Pass(), ops, {})
     calls = {
         "qkv": lambda: (noise(cfg.model_dim), attn.q, attn.k, attn.v),
-        "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotary_table(cfg)[:, :length].to(device)),
+        "heads": lambda: (noise(heads + 2 * groups, width), attn.q_gain, rotation),
         "xsa": lambda: (noise(heads, width), noise(groups, width), noise(heads)),
         "mlp": lambda: (noise(cfg.model_dim), mlp.up, mlp.down, mlp.activation, mlp.slope, block.mlp_scale),
         "loss": lambda: (noise(ids), targets, cap),
+        "qkv_heads": lambda: (attn, noise(cfg.model_dim), context),
+        "xsa_out": lambda: (attn, noise(heads, width), noise(groups, width), noise(heads), block.attn_scale, context),
+        "residual": lambda: (block, noise(cfg.model_dim), context),
     }
     return calls[name]()
 
@@ -3959,17 +4253,18 @@ def time_operation(function: Callable[..., Any], arguments: Sequence[Any], world
     for turn in range(12):
         if turn == 1:  # The first compiled the backward pass.
             torch.cuda._sleep(10**8)  # Let the host get ahead, as it is in a step, so that launching is not timed.
-        torch.autograd.grad(tree_leaves(function(*arguments)), leaves, directions)
+        torch.autograd.grad(tree_leaves(function(*arguments)), leaves, directions, allow_unused=True)
         marks.append(world.stamp())
     world.now()
     return float(np.median([seconds_between(*pair) for pair in itertools.pairwise(marks[1:])]))
 
 
 def kernel_times(job: Job, name: str) -> list[float]:
-    """Milliseconds of [the plain form, the kernel] at a microbatch's shape."""
+    """Milliseconds of [the plain form, the kernel] at a microbatch's shape. The former has the job's other kernels."""
     cfg = job.cfg
     tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
-    arguments = sample_arguments(name, cfg, job.world.device, max(1, tokens // cfg.train_seq_len), cfg.train_seq_len)
+    shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
+    arguments = sample_arguments(name, cfg, job.world.device, *shape, 1, chosen_operations(cfg))
     return [1000 * time_operation(form, arguments, job.world) for form in (getattr(PLAIN, name), KERNELS[name])]
 
 
@@ -3998,9 +4293,14 @@ def wins_trial(job: Job, name: str) -> bool:
     return kernel < plain
 
 
+def allowed_kernels(cfg: Config) -> list[str]:
+    return [name for name in KERNELS if cfg.fused_mlp is not False or name not in ("mlp", "residual")]
+
+
 def named_kernels(cfg: Config) -> list[str]:
     """Those that KERNELS and FUSED_MLP force on."""
-    names = {"auto": [], "none": [], "all": list(KERNELS)}.get(cfg.kernels, cfg.kernels.replace(",", " ").split())
+    sets = {"auto": [], "none": [], "all": allowed_kernels(cfg)}
+    names = sets.get(cfg.kernels, cfg.kernels.replace(",", " ").split())
     need(set(names) <= set(KERNELS), f"KERNELS={cfg.kernels} must be auto, none, all, or some of {','.join(KERNELS)}.")
     return [
         name for name in KERNELS if (cfg.fused_mlp if name == "mlp" and cfg.fused_mlp is not None else name in names)
@@ -4017,8 +4317,9 @@ def choose_kernels(job: Job) -> list[str]:
         need(not fault, f"the {name} kernel does not work here: {fault}. Unset KERNELS and FUSED_MLP.")
     if cfg.kernels == "auto" and cfg._compiles and world.device.type == "cuda":
         with job.log.timed("kernel_trials"):
-            undecided = [name for name in KERNELS if name != "mlp" or cfg.fused_mlp is None]
-            chosen += [name for name in undecided if is_current(job, name) and wins_trial(job, name)]
+            for name in allowed_kernels(cfg):
+                is_open = name not in named_kernels(cfg) and is_current(job, name)
+                chosen += [name] if is_open and wins_trial(with_kernels(job, chosen), name) else []
     job.log(f"kernels:{','.join(chosen) or 'none'}")
     return chosen
 

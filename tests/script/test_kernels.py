@@ -20,13 +20,15 @@ SIZES = [
     {},
     {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3, "SPLIT_Q_GAIN": 1},  # Heads of 12.
     {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "MLP_ACTIVATION": "silu"},
+    {"MODEL_DIM": 192, "NUM_HEADS": 6, "NUM_KV_HEADS": 3, "ROPE_DIMS": 8, "SPLIT_Q_GAIN": 1, "MLP_MULT": 1.5},
 ]
+SHAPES = [(1, 1), (3, 47), (2, 16), (3, 45)]  # The last size and shape take several tiles each way.
 ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
 
 
 def kernel_errors(device):
     errors = {}
-    for index, (sizes, shape) in enumerate(zip(SIZES, [(1, 1), (3, 47), (2, 16)])):
+    for index, (sizes, shape) in enumerate(zip(SIZES, SHAPES)):
         cfg = tiny_config(**sizes, COMPUTE_DTYPE="float32" if device == CPU else "bfloat16")
         for name, kernel in gpt.KERNELS.items():
             arguments = gpt.sample_arguments(name, cfg, device, *shape)
@@ -60,9 +62,13 @@ def adapter_gradient(ops):
 
 def print_interpreted_errors():
     cfg, kernels = tiny_config(**ONE_OF_EACH), gpt.Operations(**gpt.KERNELS)
+    errors = kernel_errors(CPU)
     traced = relative_error(model_gradient(cfg, CPU, kernels, "aot_eager"), model_gradient(cfg, CPU, gpt.PLAIN))
     adapted = relative_error(adapter_gradient(kernels), adapter_gradient(gpt.PLAIN))
-    print(json.dumps(kernel_errors(CPU) | {"traced model": traced, "adapted model": adapted}))
+    gpt.TILES = gpt.TILES[::-1]
+    arguments = gpt.sample_arguments("residual", tiny_config(**SIZES[-1]), CPU, 5, 53)
+    wide = gpt.mismatch(gpt.fused_residual, gpt.add_mlp, *arguments)
+    print(json.dumps(errors | {"traced model": traced, "adapted model": adapted, "wide tiles": wide}))
 
 
 @pytest.mark.slow
@@ -72,20 +78,46 @@ def test_every_kernel_matches_its_plain_form_in_the_interpreter():
     done = subprocess.run([sys.executable, __file__], env=env, capture_output=True, text=True)
     assert done.returncode == 0, done.stderr
     errors = json.loads(done.stdout)
-    assert len(errors) == 3 * len(gpt.KERNELS) + 2 and max(errors.values()) < 1e-5, errors
+    assert len(errors) == len(SIZES) * len(gpt.KERNELS) + 3 and max(errors.values()) < 1e-5, errors
 
 
-def assemble(kernel, types, constants, options, folder):
-    """Compile for sm_90. Returns the compiled kernel and its registers, having checked that nothing spills."""
+def launches_of(name, tile, monkeypatch, recipe="contender"):
+    """Each Triton launch of a kernel's two passes at a recipe's real widths, as its function and its arguments."""
+    from triton import JITFunction
+
+    found = []
+
+    def note(kernel, *values, grid, warmup, **named):
+        found.append((kernel, dict(zip(kernel.arg_names, values)) | named))
+
+    monkeypatch.setattr(JITFunction, "run", note)
+    monkeypatch.setattr(gpt, "TILES", [gpt.TILES[tile]])
+    cfg = gpt.Config.from_env({"RECIPE": recipe, "COMPUTE_DTYPE": "bfloat16"})
+    gpt.results_of(gpt.KERNELS[name], gpt.sample_arguments(name, cfg, CPU, 1, 2))
+    return found
+
+
+def type_of(value):
+    names = {torch.bfloat16: "bf16", torch.float32: "fp32"}
+    if hasattr(value, "block_shape"):
+        return f"tensordesc<{names[value.base.dtype]}{list(value.block_shape)}>"
+    if isinstance(value, torch.Tensor):
+        return f"*{names[value.dtype]}"
+    return {int: "i32", float: "fp32"}.get(type(value), "constexpr")
+
+
+def assemble(kernel, arguments, folder):
+    """Compile a launch for sm_90. Returns the compiled kernel and its registers, having checked that nothing spills."""
     import triton
     from triton.backends.compiler import GPUTarget
     from triton.backends.nvidia.compiler import get_ptxas
 
-    constants = {name: value for name, value in constants.items() if name in kernel.arg_names}
-    signature = {name: "constexpr" if name in constants else types.get(name, "*bf16") for name in kernel.arg_names}
-    aligned = [i for i, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name == "v_stride"]
+    signature = {name: "constexpr" if name.isupper() else type_of(arguments[name]) for name in kernel.arg_names}
+    constants = {name: arguments[name] for name, kind in signature.items() if kind == "constexpr"}
+    options = {name: value for name, value in arguments.items() if name not in signature}
+    aligned = [i for i, (name, kind) in enumerate(signature.items()) if kind[0] == "*" or name.endswith("_stride")]
     source = triton.compiler.ASTSource(kernel, signature, constants, {(i,): [["tt.divisibility", 16]] for i in aligned})
-    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options | gpt.FUSE_PRODUCTS)
+    compiled = triton.compile(source, target=GPUTarget("cuda", 90, 32), options=options)
     (folder / "k.ptx").write_text(compiled.asm["ptx"])
     ptxas = get_ptxas(*[90][: len(inspect.signature(get_ptxas).parameters)])  # Newer versions choose one by GPU.
     command = [ptxas.path, "-v", "--gpu-name=sm_90a", "k.ptx", "-o", os.devnull]
@@ -101,28 +133,47 @@ def build_folder(tmp_path, monkeypatch):
     return tmp_path
 
 
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize(("kernel", "gains"), [(gpt.heads_kernel, 1), (gpt.heads_kernel, 2), (gpt.xsa_kernel, 1)])
-def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(kernel, gains, backward, build_folder):
-    constants = gpt.head_launch(torch.empty(1, 1, 8, 64), 4)[1] | {"PAIRS": 8, "GAINS": gains, "BACKWARD": backward}
-    types = dict.fromkeys(["tokens", "length", "v_stride"], "i32")
-    types |= dict.fromkeys(["q_gain", "cosines", "sines", "grad_gain"], "*fp32")
-    compiled, _ = assemble(kernel(), types, constants, {"num_warps": constants["num_warps"]}, build_folder)
-    assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
+@pytest.mark.parametrize("name", ["heads", "xsa"])
+def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(name, build_folder, monkeypatch):
+    forward, backward = launches_of(name, 0, monkeypatch)
+    for kernel, arguments in (forward, backward):
+        compiled, _ = assemble(kernel, arguments, build_folder)
+        assert "ld.global.v4" in compiled.asm["ptx"] and "st.global.v4" in compiled.asm["ptx"]
 
 
-@pytest.mark.parametrize("backward", [False, True])
-@pytest.mark.parametrize("silu", [False, True])
-def test_the_mlp_kernel_assembles_for_hopper_with_its_own_instructions(backward, silu, build_folder):
-    m, n, k = gpt.MLP_TILE.values()
-    tiles = {"a": (m, k), "b": (n, k), "pre": (m, n), "out": (m, n)}
-    types = {name: f"tensordesc<bf16[{rows},{columns}]>" for name, (rows, columns) in tiles.items()}
-    types |= {"columns": "i32", "slope": "fp32"}
-    constants = gpt.MLP_TILE | {"DEPTH": 512, "SILU": silu, "BACKWARD": backward}
-    compiled, registers = assemble(gpt.mlp_kernel(), types, constants, dict(gpt.MLP_LAUNCH), build_folder)
-    assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
-    # Two programs must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
-    assert 2 * compiled.metadata.shared <= 232_448 and 2 * 256 * registers <= 65_536
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("name", "tile", "recipe", "count"),
+    [
+        ("qkv_heads", 0, "contender", 1),
+        ("xsa_out", 0, "contender", 1),
+        ("mlp", 0, "frontier", 2),
+        ("residual", 0, "contender", 4),
+        ("residual", 1, "contender", 4),
+    ],
+)
+def test_the_products_assemble_for_hopper_with_its_own_instructions(
+    name, tile, recipe, count, build_folder, monkeypatch
+):
+    products = [launch for launch in launches_of(name, tile, monkeypatch, recipe) if launch[1].get("DEPTH")]
+    assert len(products) == count
+    for kernel, arguments in products:
+        compiled, registers = assemble(kernel, arguments, build_folder)
+        assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
+        programs = 1 if tile else 2  # That must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
+        assert programs * compiled.metadata.shared <= 232_448
+        assert programs * 32 * arguments["num_warps"] * registers <= 65_536
+
+
+def test_a_long_product_on_hopper_times_its_tiles_once_and_keeps_the_faster(monkeypatch):
+    testing = pytest.importorskip("triton.testing")
+    launched = []
+    monkeypatch.setattr(testing, "do_bench", lambda run, **_: run() or -launched[-1]["BN"])
+    monkeypatch.setattr(gpt, "generation", lambda _: 9)
+    monkeypatch.setattr(gpt, "FASTEST_TILES", {})
+    for tokens in (100, 2**14, 2**15, 100):
+        gpt.with_fastest_tile(launched.append, torch.empty(tokens, 8, dtype=torch.bfloat16), torch.empty(8, 8), "mlp")
+    assert [tile["BN"] for tile in launched] == [128, 128, 256, 256, 256, 128]
 
 
 @pytest.mark.parametrize(
@@ -130,7 +181,7 @@ def test_the_mlp_kernel_assembles_for_hopper_with_its_own_instructions(backward,
     [
         ({}, []),
         ({"KERNELS": "none"}, []),
-        ({"KERNELS": "all", "FUSED_MLP": 0}, [name for name in gpt.KERNELS if name != "mlp"]),
+        ({"KERNELS": "all", "FUSED_MLP": 0}, [name for name in gpt.KERNELS if name not in ("mlp", "residual")]),
         ({"KERNELS": "xsa, qkv"}, ["qkv", "xsa"]),
         ({"KERNELS": "none", "FUSED_MLP": 1}, ["mlp"]),
     ],
@@ -165,7 +216,7 @@ def test_the_faster_form_wins(trial, capsys):
     winners = [name for name in gpt.KERNELS if name != "xsa"]
     assert trial() == (winners, 2 * len(gpt.KERNELS))
     assert "kernel:xsa plain:2.000ms kernel:3.000ms winner:plain" in capsys.readouterr().out
-    assert trial(FUSED_MLP=0)[0] == [name for name in winners if name != "mlp"]
+    assert trial(FUSED_MLP=0)[0] == [name for name in winners if name not in ("mlp", "residual")]
     assert trial(KERNELS="none") == trial(COMPILE=0) == ([], 0)
 
 

@@ -197,10 +197,10 @@ def window_by_default(cls: Any) -> Any:
 class Config:
     # Run
     recipe: str = maths_knob("window", choices=tuple(RECIPES))  # The set of defaults that other variables override.
-    recipe_edition: int = local_knob(1, low=1, high=2)  # Of its values. A saved run or model keeps its own.
+    recipe_edition: int = local_knob(1, low=1, high=2)  # 1 has its earlier values. Saved runs keep their own.
     size: str = maths_knob("full", choices=("full", "tiny"))  # `tiny` shrinks the recipe to seconds on a CPU.
     seed: int = maths_knob(1337, low=0)  # Decides the initial weights and the order of the data.
-    data_seed: int = maths_knob(-1, low=-1)  # Decides that order in its place, unless it is -1.
+    data_seed: int = maths_knob(-1, low=-1)  # Decides the data's order in place of SEED, unless it is -1.
     init_by_name: bool = train_knob(False)  # Seed each tensor by its name too, so a new one leaves the others alone.
     run_id: str = local_knob("")  # The run's name; by default <recipe>_s<seed>. A taken name gets a suffix.
     out_dir: str = local_knob("logs")  # Holds RUN_ID.txt and the folder RUN_ID.
@@ -287,8 +287,8 @@ class Config:
     muon_momentum_warmup_steps: int = train_knob(1500, low=0)  # Steps from the one to the other.
     muon_momentum_cooled: float = train_knob(0.0, low=0, high=1)  # It moves towards this as the rate falls.
     muon_backend_steps: int = train_knob(5, low=0, high=2**10)  # Newton-Schulz iterations.
-    muon_row_normalize: bool = train_knob(False)  # Give each row of an update unit length before them.
-    muon_polar_express: bool = train_knob(False)  # Use the Polar Express coefficients in them.
+    muon_row_normalize: bool = train_knob(False)  # Give each row of an update unit length first.
+    muon_polar_express: bool = train_knob(False)  # Use the Polar Express coefficients in Newton-Schulz.
     tied_embed_lr: float = train_knob(0.035, low=0, needs="tie_embeddings")  # AdamW's rate for the tables, when tied.
     embed_lr: float = train_knob(0.6, low=0, needs="!tie_embeddings")  # The same, when untied.
     head_lr: float = train_knob(0.008, low=0, needs="!tie_embeddings")  # Its rate for an untied output layer.
@@ -609,6 +609,10 @@ def cross_entropy(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
     return F.cross_entropy(capped, targets.flatten(), ignore_index=-1, reduction="none").view_as(targets)
 
 
+def output_loss(model: GPT, output: Output, targets: Tensor) -> Tensor:
+    return model.ops.loss(output.logits, targets, model.cfg.logit_softcap)
+
+
 class Operations(NamedTuple):
     """The functions above define the model. A run swaps each for a faster kernel, unless it has been edited."""
 
@@ -617,9 +621,10 @@ class Operations(NamedTuple):
     xsa: Callable[..., Tensor] = remove_own_value
     mlp: Callable[..., Tensor] = feed_forward
     loss: Callable[..., Tensor] = cross_entropy
-    qkv_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = project_heads  # These three join some of the others.
+    qkv_heads: Callable[..., tuple[Tensor, Tensor, Tensor]] = project_heads  # These four join some of the others.
     xsa_out: Callable[..., Tensor] = project_xsa
     residual: Callable[..., Tensor] = add_mlp
+    head_loss: Callable[..., Tensor] = output_loss
 
 
 PLAIN = Operations()
@@ -957,7 +962,7 @@ def last_positions(x: Tensor, count: int) -> Tensor:
 def training_loss(model: GPT, batch: Batch, how: Pass) -> tuple[Tensor, Figures]:
     """Training lowers the mean of this, [B, T], and logs the named numbers. Weighted and extra losses go here."""
     output = forward_pass(model, batch.inputs, batch.bounds, how)
-    nats = model.ops.loss(output.logits, batch.targets, model.cfg.logit_softcap)
+    nats = model.ops.head_loss(model, output, batch.targets)
     return sum(output.losses.values(), nats), output.losses
 
 
@@ -3729,7 +3734,8 @@ def launch_heads(qk: Tensor, q_gain: Tensor, rotation: Tensor, grads: list[Tenso
 def heads_backward(qkv: Tensor, q_gain: Tensor, rotation: Tensor, *grads: Tensor) -> tuple[Tensor, Tensor]:
     groups = grads[2].size(2)
     grad_qkv, grad_gain = torch.ops.golf.heads(qkv[:, :, :-groups], q_gain, rotation, list(grads[:2]))
-    grad_qkv[:, :, -groups:] = grads[2]  # The compiler sums attention's and XSA's straight into this place.
+    # Given indices, the compiler sums attention's and XSA's straight into place. Given a slice, it copies the rest.
+    grad_qkv[:, :, torch.arange(qkv.size(2) - groups, qkv.size(2), device=qkv.device)] = grads[2]
     return grad_qkv, grad_gain.sum((0, 1))
 
 
@@ -4139,14 +4145,84 @@ def fused_loss(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
     return losses.view_as(targets).masked_fill(targets < 0, 0)
 
 
+@triton_kernel
+def odds_kernel(  # type: ignore[no-untyped-def]
+    a, b, out, targets, others, picked, cap, tokens,
+    PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
+    BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
+):  # fmt: skip
+    row = tl.program_id(0) // tl.cdiv(COLUMNS, BN) * BM
+    column = tl.program_id(0) % tl.cdiv(COLUMNS, BN) * BN
+    total = PRODUCT(a, b, row, column, DEPTH, BM, BN, BK)
+    token = row + tl.arange(0, BM)[:, None]
+    target = tl.load(targets + token, token < tokens, other=-1).to(tl.int32) - column
+    halves = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))
+    other = tl.zeros((BM, 1), tl.float32)
+    own = tl.zeros((BM, 1), tl.float32)
+    for half in tl.static_range(2):
+        place = half * (BN // 2) + tl.arange(0, BN // 2)[None, :]
+        tanh = 2 * tl.sigmoid(halves[half] * (2 / cap)) - 1
+        own += tl.sum(tl.where(place == target, tanh, 0), 1, keep_dims=True)
+        odds = tl.where((place == target) | (column + place >= COLUMNS), 0, tl.exp(cap * tanh))
+        other += tl.sum(odds, 1, keep_dims=True)
+        out.store([row, column + half * (BN // 2)], (odds * (1 - tanh * tanh)).to(out.dtype))
+    tl.store(picked + token, own, (target >= 0) & (target < BN))
+    tl.atomic_add(others + token, other, token < tokens, sem="relaxed")
+
+
+def odds_outputs(a: Tensor, b: Tensor, targets: Tensor, cap: float) -> list[Tensor]:
+    return [a.new_empty(a.size(0), b.size(0)), *(a.new_empty(a.size(0), dtype=torch.float32) for _ in range(2))]
+
+
+@operator("odds_product", odds_outputs)
+def launch_odds(a: Tensor, b: Tensor, targets: Tensor, cap: float) -> list[Tensor]:
+    """With odds = exp(softcap(a @ b.T)): [their derivatives, their sum but for the target's, the target's tanh]."""
+    outputs = out, others, picked = odds_outputs(a, b, targets, cap)
+    grid, arguments = product_launch(a, b, TILES[0])
+    arguments |= {"out": tiled(out, arguments["BM"], arguments["BN"] // 2), "targets": targets.contiguous()}
+    odds_kernel()[grid](**arguments, others=others.zero_(), picked=picked, cap=cap)
+    return outputs
+
+
+class FusedHeadLoss(torch.autograd.Function):
+    """The head and `cross_entropy` on x [tokens, D], with no pass over the logits.
+
+    Under a softcap exp cannot overflow, so the product stores the logits' gradient at once, but for a factor a row.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, cap: float) -> Tensor:
+        slopes, others, tanh = torch.ops.golf.odds_product(x, weight, targets, cap)
+        slopes[torch.arange(x.size(0), device=x.device), targets] = (others * (tanh * tanh - 1)).to(x.dtype)
+        totals = others + (cap * tanh).exp()
+        ctx.save_for_backward(x, weight, slopes, totals)
+        return totals.log() - cap * tanh
+
+    @staticmethod
+    def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
+        x, weight, slopes, totals = ctx.saved_tensors
+        factor = (grads[0] / totals)[:, None]
+        return (factor * (slopes @ weight)).to(x.dtype), slopes.T @ (factor * x).to(x.dtype), None, None
+
+
+def fused_head_loss(model: GPT, output: Output, targets: Tensor) -> Tensor:
+    """It reads the stream, so the compiler drops the logits unless something else uses them."""
+    cap = model.cfg.logit_softcap
+    if type(model.head) is not Linear or not 0 < cap <= 40 or len(model.head.weight) % 8:  # A row is whole 16 bytes.
+        return output_loss(model, output, targets)
+    x = norm(output.hidden).flatten(0, 1)
+    losses = FusedHeadLoss.apply(x, model.head.cast(x.dtype), targets.flatten().clamp_min(0), cap)
+    return losses.view_as(targets).masked_fill(targets < 0, 0)
+
+
 KERNELS: dict[str, Callable[..., Any]] = {
     "qkv": joint_qkv, "heads": fused_heads, "xsa": fused_xsa, "mlp": fused_mlp, "loss": fused_loss,
-    "qkv_heads": fused_qkv_heads, "xsa_out": fused_xsa_out, "residual": fused_residual,
+    "qkv_heads": fused_qkv_heads, "xsa_out": fused_xsa_out, "residual": fused_residual, "head_loss": fused_head_loss,
 }  # fmt: skip
 # For each kernel, `plain_digest` of the code that it was written for. Once it has your edit too, put the new one here.
 WRITTEN_FOR = {
     "qkv": "36f27d07", "heads": "029ba4fc", "xsa": "49e66a17", "mlp": "37732377", "loss": "75139db7",
-    "qkv_heads": "dfa675ab", "xsa_out": "be55728e", "residual": "d3c40496",
+    "qkv_heads": "dfa675ab", "xsa_out": "be55728e", "residual": "d3c40496", "head_loss": "0b26e82f",
 }  # fmt: skip
 BYPASSED: dict[str, list[Any]] = {  # What a plain form reaches through its arguments, and its kernel never calls.
     "qkv": [Linear],
@@ -4154,6 +4230,7 @@ BYPASSED: dict[str, list[Any]] = {  # What a plain form reaches through its argu
     "qkv_heads": [project_qkv, prepare_heads, Linear],
     "xsa_out": [remove_own_value, Linear],
     "residual": [MLP, feed_forward, Linear],
+    "head_loss": [forward_pass, GPT.logits, cross_entropy, Linear],
 }
 
 
@@ -4162,7 +4239,7 @@ def code_outline(value: Any) -> Any:
     if getattr(value, "__module__", None) != __name__:
         return getattr(value, "__name__", None) or repr(value)
     if not inspect.isfunction(value):
-        return [code_outline(method) for method in (value.forward, getattr(value, "backward", None))]
+        return [code_outline(method) for method in (getattr(value, "forward", None), getattr(value, "backward", None))]
     definition: Any = ast.parse(textwrap.dedent(inspect.getsource(value))).body[0]
     places = {name: place for place, name in enumerate(inspect.signature(value).parameters)}
     own_names = {*value.__code__.co_varnames, *value.__code__.co_cellvars}
@@ -4189,6 +4266,24 @@ def plain_digest(name: str) -> str:
         return digest([code_outline(part) for part in (getattr(PLAIN, name), *BYPASSED.get(name, []))])[:8]
     except Exception:  # Such as a function that calls itself. The stock forms never raise.
         return "unreadable"
+
+
+def head_alone(cfg: Config, ops: Operations, generator: torch.Generator) -> GPT:
+    """A model without its blocks, whose logits are large enough to feel the softcap."""
+    model = GPT(cfg, ops=ops)
+    del model.blocks
+    for weight in weights_of(model.to(generator.device)).values():
+        weight.normal_(0, 2 * cfg.model_dim**-0.5, generator=generator)
+    return model
+
+
+def both_forms(name: str) -> list[Callable[..., Any]]:
+    """[The plain form, the kernel], as functions of `sample_arguments`. The trial of `head_loss` includes the head."""
+
+    def from_stream(form: Callable[..., Any]) -> Callable[..., Any]:
+        return lambda model, hidden, targets: form(model, Output(model.logits(hidden), hidden, {}), targets)
+
+    return [from_stream(form) if name == "head_loss" else form for form in (getattr(PLAIN, name), KERNELS[name])]
 
 
 def sample_arguments(
@@ -4225,6 +4320,7 @@ def sample_arguments(
         "qkv_heads": lambda: (attn, noise(cfg.model_dim), context),
         "xsa_out": lambda: (attn, noise(heads, width), noise(groups, width), noise(heads), block.attn_scale, context),
         "residual": lambda: (block, noise(cfg.model_dim), context),
+        "head_loss": lambda: (head_alone(replace(cfg, vocab_size=ids), ops, generator), noise(cfg.model_dim), targets),
     }
     return calls[name]()
 
@@ -4236,8 +4332,8 @@ def probe_kernel(name: str, cfg: Config, device: torch.device, compiles: bool = 
     # An odd shape reaches a kernel's edges. Late positions and large values test its range.
     samples = (3, min(67, cfg.train_seq_len), 1), (1, max(*cfg._share_lengths, cfg.eval_seq_len), 8)
     try:
-        kernel = compiled(KERNELS[name], compiles)
-        plain = getattr(PLAIN, name)
+        plain, kernel = both_forms(name)
+        kernel = compiled(kernel, compiles)
         error = max(mismatch(kernel, plain, *sample_arguments(name, cfg, device, *sample)) for sample in samples)
     except Exception as failure:
         return first_line(failure)
@@ -4265,7 +4361,7 @@ def kernel_times(job: Job, name: str) -> list[float]:
     tokens = min(cfg.micro_batch_tokens, cfg.train_batch_tokens // job.world.size)
     shape = max(1, tokens // cfg.train_seq_len), cfg.train_seq_len
     arguments = sample_arguments(name, cfg, job.world.device, *shape, 1, chosen_operations(cfg))
-    return [1000 * time_operation(form, arguments, job.world) for form in (getattr(PLAIN, name), KERNELS[name])]
+    return [1000 * time_operation(form, arguments, job.world) for form in both_forms(name)]
 
 
 def is_current(job: Job, name: str) -> bool:
@@ -7571,7 +7667,7 @@ def prepare(env: Mapping[str, str], log: Log, code: bytes) -> tuple[Config, Data
         trained_with = saved["tokenizer"]
         need(trained_with["sha256"] == data.tokenizer.sha256, f"{source} needs the tokenizer {trained_with['name']}.")
         own_script = Path(source).with_name("train_gpt.py")
-        if own_script.is_file() and own_script.read_bytes() != code:
+        if own_script.with_name("run.json").exists() and content_of(own_script) not in (b"", code):
             log.caution(f"{source} was written by {own_script}. If its forward pass differs, this score is not its.")
     cfg = replace(
         cfg, vocab_size=data.tokenizer.vocab_size, data_path=str(data.folder), tokenizer_path=str(data.tokenizer_path)
@@ -8002,7 +8098,8 @@ def review_result(job: Job, result: Json) -> None:
     chance = bits_per_byte(math.log(cfg.vocab_size) * result["val_tokens"], result["val_bytes"])
     lost = export_loss(result) or 0
     if plain - lost > 1.02 * chance:
-        job.log.caution(f"training blew up: the model is worse than the {chance:.2f} of guessing. Lower the rates.")
+        advice = "Is START_FROM's model of these settings?" if cfg.start_from else "Lower the rates."
+        job.log.caution(f"training blew up: the model is worse than the {chance:.2f} of guessing. {advice}")
     if lost > (0.012 if result["model_params"] > 10**7 else 0.05):  # Small models have less to spare.
         job.log.caution(f"the export lost {lost:.3f} bits per byte. Raise ARTIFACT_BYTES, or train a smaller model.")
     unmixed = result["unmixed_bpb"] or result["val_bpb"]

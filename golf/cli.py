@@ -66,8 +66,7 @@ def _run(name: str, words: Sequence[str]) -> int:
     return module.run(parser.parse_intermixed_args(words))
 
 
-def main(argv: Sequence[str] | None = None) -> int:
-    words = list(sys.argv[1:] if argv is None else argv)
+def _dispatch(words: list[str]) -> int:
     name = next((name for name in COMMANDS if words[: len(name.split())] == name.split()), None)
     if name is None:
         asked = not words or words[-1] in ("-h", "--help")
@@ -80,9 +79,8 @@ def main(argv: Sequence[str] | None = None) -> int:
     except KeyboardInterrupt:
         print("interrupted", file=sys.stderr)
         return 130
-    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
-        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
-        return 141
+    except BrokenPipeError:
+        raise
     except ModuleNotFoundError as error:  # In a checkout that was never installed, any library may be absent.
         library = str(error.name).partition(".")[0]
         print(f"error: `golf {name}` needs {library}. Run: {pip_command(library)}", file=sys.stderr)
@@ -91,3 +89,13 @@ def main(argv: Sequence[str] | None = None) -> int:
         named = isinstance(error, OSError) and error.filename and f"{error.filename}: {error.strerror}"
         print(f"error: {named or error}", file=sys.stderr)
         return 2
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    try:
+        status = _dispatch(list(sys.argv[1:] if argv is None else argv))
+        sys.stdout.flush()
+        return status
+    except BrokenPipeError:  # The reader, such as `head`, has seen enough.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141

@@ -76,7 +76,8 @@ def test_a_kernel_whose_plain_form_was_edited_is_not_priced(tmp_path):
     script.write_text(driver.SCRIPT.read_text().replace("    z = up(x)\n", "    z = up(x) + (slope > 1)\n"))
     done = tool("estimate", "--script", script, RECIPE="baseline", NUM_LAYERS="1")
     assert done.returncode == 0 and "the mlp kernel is retired" in done.stderr
-    assert "golf::heads" in done.stdout and "golf::mlp_product" not in done.stdout
+    assert "the residual kernel is retired" in done.stderr
+    assert "golf::qkv_product" in done.stdout and "golf::mlp_product" not in done.stdout
 
 
 def test_three_percent_more_bytes_fail_until_the_budget_is_rewritten(tmp_path, monkeypatch):

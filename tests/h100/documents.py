@@ -1,17 +1,12 @@
 """Stand-in text. Only the lengths of its documents matter: under DOC_MASK they decide what attention costs."""
 
-import math
+import functools
 from pathlib import Path
-from statistics import NormalDist
 
 import numpy as np
 
 BOS_ID = 1
 FILLER_ID = 2
-
-# A log-normal distribution, fitted to 200 documents of FineWeb's validation set at 3.157 bytes a token.
-LOG_LENGTH = NormalDist(math.log(606), 0.9)
-MEAN_LENGTH = math.exp(LOG_LENGTH.mean + LOG_LENGTH.variance / 2)
 FUSED_SHARE = 0.915  # Of CaseOps tokens, those left once the loader has fused spaces with markers.
 
 
@@ -23,20 +18,20 @@ def real_lengths() -> np.ndarray:
     return np.random.default_rng(0).permutation(FUSED_SHARE * lengths).round().astype(int)
 
 
+@functools.cache
+def stream():
+    """Those documents, one after another."""
+    ends = real_lengths().cumsum()
+    tokens = np.full(ends[-1] + 1, FILLER_ID, np.uint16)
+    tokens[[0, *ends]] = BOS_ID
+    return tokens
+
+
 def typical_tokens(count):
-    """Documents whose lengths are evenly spaced quantiles, shuffled: random draws would make a lucky or a bad step."""
-    documents = math.ceil(count / MEAN_LENGTH)
-    lengths = np.exp([LOG_LENGTH.inv_cdf((i + 0.5) / documents) for i in range(documents)])
-    ends = np.random.default_rng(0).permutation(lengths).cumsum()
-    starts = (ends[:-1] / ends[-1] * count).astype(int)
-    tokens = np.full(count, FILLER_ID)
-    tokens[[0, *starts]] = BOS_ID
-    return tokens
+    return np.resize(stream(), count)
 
 
-def step_tokens(count, microbatches):
-    """A step's inputs and its last target. However the step is dealt, a microbatch's positions hold typical text."""
-    tokens = np.full(count + 1, FILLER_ID)
-    for positions in microbatches:
-        tokens[positions.ravel()] = typical_tokens(positions.size)
-    return tokens
+def step_blocks(count, length, step):
+    """As the script's loader gives them: runs of `length` inputs and a last target, from anywhere in the text."""
+    starts = np.random.default_rng(step).integers(len(stream()) - length, size=count)
+    return np.stack([stream()[start : start + length + 1] for start in starts])

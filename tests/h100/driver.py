@@ -4,13 +4,16 @@ import collections
 import contextlib
 import importlib.util
 import inspect
+import itertools
 import sys
 import tempfile
+import types
 from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 import compiler
+import cost
 import device
 import documents
 import machine
@@ -39,6 +42,7 @@ EVALUATIONS = {
     "lora and mixer": {"ttt_mode": "lora", "ttt_enabled": True} | MIXER,
 }
 CLOCK_SAMPLES = 1000
+TEXT_SAMPLES = 32  # Steps of text, over which the slowest rank is averaged.
 
 
 def replace_probes(gpt):
@@ -49,12 +53,13 @@ def replace_probes(gpt):
 
 
 class Step(NamedTuple):
-    """One step of the ranks that have the same work in one phase of a run."""
+    """A typical step, in one phase of a run, of the slowest of the ranks whose microbatches have one shape."""
 
     phase: str
     share: float  # The phase's, of the clock.
     ranks: list[int]
     shapes: list[list[int]]  # Of each microbatch.
+    excess: float  # The share of its attention's tiles by which it is above those ranks' mean.
     passes: list  # The launches of the forward and backward passes.
     update: list  # Those of the optimiser and the averages.
     peak_bytes: int
@@ -136,15 +141,15 @@ class Run:
         model = self.build_model(training=True)
         first_plan = self.gpt.plan_step(self.cfg, 0, 0.0)
         kinds = collections.defaultdict(list)
-        for rank, job in enumerate(self.jobs):
-            kinds[work_in(self.typical_batches(self.gpt.Trainer(job, model), first_plan))].append(rank)
+        for rank in range(machine.RANKS):
+            kinds[tuple(batch.inputs.shape for batch in self.batches(model, first_plan, 0, rank))].append(rank)
         for ranks in kinds.values():
             trainer = self.gpt.Trainer(self.jobs[ranks[0]], model)
             for phase, (share, plan) in self.phases().items():
-                batches = self.typical_batches(trainer, plan)
+                batches, excess = self.slowest_batches(model, plan, ranks)
                 shapes = [list(batch.inputs.shape) for batch in batches]
                 take_step(trainer, batches, plan)  # The first one compiles, and allocates the optimiser's state.
-                yield Step(phase, share, ranks, shapes, *take_step(trainer, batches, plan))
+                yield Step(phase, share, ranks, shapes, excess, *take_step(trainer, batches, plan))
 
     def evaluations(self, names):
         """Rehearse these evaluation modes, and yield its name and its launches."""
@@ -162,24 +167,35 @@ class Run:
                 self.gpt.target_losses(in_mode, model, tokens, mode)
             yield name, launches
 
-    def typical_batches(self, trainer, plan):
-        world = trainer.job.world
-        cfg = replace(trainer.job.cfg, train_batch_tokens=batch_tokens(trainer.job.cfg, plan))
-        microbatches = self.gpt.plan_microbatches(cfg, world.rank, world.size)
-        blocks = documents.step_tokens(cfg.train_batch_tokens, microbatches)[None]
-        takes_plan = "plan" in inspect.signature(trainer.batches).parameters  # Older scripts' does not.
-        return trainer.batches(blocks, plan) if takes_plan else trainer.batches(blocks)
+    def batches(self, model, plan, step, rank):
+        length = self.gpt.block_length(self.cfg)
+        blocks = documents.step_blocks(batch_tokens(self.cfg, plan) // length, length, step)
+        dealer = types.SimpleNamespace(job=self.jobs[rank], model=model)  # A whole trainer would hold memory.
+        deal = self.gpt.Trainer.batches
+        if "plan" in inspect.signature(deal).parameters:
+            return deal(dealer, blocks, plan)
+        return self.gpt.Trainer(self.jobs[rank], model).batches(blocks)  # An older script's.
+
+    def slowest_batches(self, model, plan, ranks):
+        """Batches whose attention costs what the slowest rank's does on average, and their `excess`."""
+        steps = range(TEXT_SAMPLES if self.cfg.doc_mask else 1)
+        tiles = np.array([[tiles_in(self.batches(model, plan, step, rank)) for rank in ranks] for step in steps])
+        slowest = tiles.max(1).mean()
+        step, place = np.unravel_index(np.abs(tiles - slowest).argmin(), tiles.shape)
+        return self.batches(model, plan, step, ranks[place]), 1 - tiles.mean() / slowest
 
 
 def batch_tokens(cfg, plan):
     return getattr(plan, "batch_tokens", cfg.train_batch_tokens)  # Older scripts' plans lack it.
 
 
-def work_in(batches):
-    """What decides the cost of a rank's batches: their shapes, and the lengths that attention sees."""
-    shapes = tuple(batch.inputs.shape for batch in batches)
-    bounds = tuple(tuple(DEVICE.values_of(batch.bounds)) for batch in batches if batch.bounds is not None)
-    return shapes, bounds
+def tiles_in(batches):
+    """That a layer's attention visits, if it has no window."""
+    lengths = []
+    for inputs, _, bounds in batches:
+        edges = range(0, inputs.numel() + 1, inputs.size(1)) if bounds is None else DEVICE.values_of(bounds)
+        lengths += [end - start for start, end in itertools.pairwise(edges)]
+    return cost.attention_tiles(lengths, window=0)
 
 
 def take_step(trainer, batches, plan):

@@ -22,11 +22,18 @@ def totals(launches):
     }
 
 
+def waiting_ms(step):
+    """By how much the mean of a step's ranks is ahead of the slowest."""
+    arithmetic = sum(launch.flops / launch.rate for launch in step.passes if launch.kind == "attention")
+    return 1000 * cost.SLOWDOWN * arithmetic * step.excess
+
+
 def rank_figures(step):
     return {
         "ranks": step.ranks,
         "microbatches": step.shapes,
         "step_ms": 1000 * cost.step_seconds(step.passes),
+        "waiting_ms": waiting_ms(step),
         "peak_gb": step.peak_bytes / 1e9,
         "peak_mib": step.peak_bytes >> 20,
         "passes": totals(step.passes),
@@ -87,7 +94,8 @@ def in_words(figures):
 def print_summary(step):
     figures = rank_figures(step)
     kinds = ", ".join(f"{kind} {part['ideal_ms']:.1f}" for kind, part in figures["passes_by_kind"].items())
-    print(f"{step.title}: {figures['step_ms']:.1f} ms a step, peak {figures['peak_mib']} MiB")
+    waiting = f"of which the mean rank waits {figures['waiting_ms']:.2f}"
+    print(f"{step.title}: {figures['step_ms']:.1f} ms a step, {waiting}, peak {figures['peak_mib']} MiB")
     print(f"  passes: {in_words(figures['passes'])} ({kinds})")
     print(f"  update: {in_words(figures['update'])}; priced at a flat {1000 * cost.UPDATE_SECONDS:.0f} ms")
 

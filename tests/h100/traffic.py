@@ -1,5 +1,6 @@
 """The bytes that a kernel written by Inductor must move: every element that it touches, once."""
 
+import math
 from collections import defaultdict
 
 import numpy as np
@@ -37,10 +38,15 @@ def bytes_by_buffer(accesses):
 
 def elements_touched(name, accesses):
     whole = concrete(V.graph.get_numel(name))
-    touched = min(whole, sum(concrete(access.get_numel()) for access in accesses))
+    touched = min(whole, sum(map(elements_of, accesses)))
     if whole < LARGE or whole % PERIOD or any(access.is_indirect() or is_symbolic(access) for access in accesses):
         return touched
     return min(touched, distinct_elements(accesses))
+
+
+def elements_of(access):
+    """Inductor takes a gather or a scatter to touch its whole buffer, but each of its steps touches one element."""
+    return concrete(math.prod(access.size) if access.is_indirect() else access.get_numel())
 
 
 def is_symbolic(access):

@@ -20,7 +20,8 @@ SIZES = [
     {},
     {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3, "SPLIT_Q_GAIN": 1},  # Heads of 12.
     {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "MLP_ACTIVATION": "silu"},
-    {"MODEL_DIM": 192, "NUM_HEADS": 6, "NUM_KV_HEADS": 3, "ROPE_DIMS": 8, "SPLIT_Q_GAIN": 1, "MLP_MULT": 1.5},
+    {"MODEL_DIM": 192, "NUM_HEADS": 6, "NUM_KV_HEADS": 3, "ROPE_DIMS": 8, "SPLIT_Q_GAIN": 1, "MLP_MULT": 1.5}
+    | {"VOCAB_SIZE": 200, "LOGIT_SOFTCAP": 3},
 ]
 SHAPES = [(1, 1), (3, 47), (2, 16), (3, 45)]  # The last size and shape take several tiles each way.
 ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
@@ -30,17 +31,18 @@ def kernel_errors(device):
     errors = {}
     for index, (sizes, shape) in enumerate(zip(SIZES, SHAPES)):
         cfg = tiny_config(**sizes, COMPUTE_DTYPE="float32" if device == CPU else "bfloat16")
-        for name, kernel in gpt.KERNELS.items():
+        for name in gpt.KERNELS:
+            plain, kernel = gpt.both_forms(name)
             arguments = gpt.sample_arguments(name, cfg, device, *shape)
-            errors[f"{name} {index}"] = gpt.mismatch(kernel, getattr(gpt.PLAIN, name), *arguments)
+            errors[f"{name} {index}"] = gpt.mismatch(kernel, plain, *arguments)
     return errors
 
 
 def model_gradient(cfg, device, ops, backend=None):
     model = random_model(cfg).to(device)
     model.ops, tokens = ops, torch.arange(48, device=device).view(2, 24)
-    losses = torch.compile(gpt.token_losses, backend=backend, fullgraph=True) if backend else gpt.token_losses
-    losses(model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 7)), gpt.Pass()).sum().backward()
+    losses = torch.compile(gpt.training_loss, backend=backend, fullgraph=True) if backend else gpt.training_loss
+    losses(model, gpt.Batch(tokens, tokens, gpt.document_bounds(tokens, 7)), gpt.Pass())[0].sum().backward()
     return gpt.flat_gradient(list(model.parameters()))
 
 
@@ -93,12 +95,12 @@ def launches_of(name, tile, monkeypatch, recipe="contender"):
     monkeypatch.setattr(JITFunction, "run", note)
     monkeypatch.setattr(gpt, "TILES", [gpt.TILES[tile]])
     cfg = gpt.Config.from_env({"RECIPE": recipe, "COMPUTE_DTYPE": "bfloat16"})
-    gpt.results_of(gpt.KERNELS[name], gpt.sample_arguments(name, cfg, CPU, 1, 2))
+    gpt.results_of(gpt.both_forms(name)[1], gpt.sample_arguments(name, cfg, CPU, 1, 2))
     return found
 
 
 def type_of(value):
-    names = {torch.bfloat16: "bf16", torch.float32: "fp32"}
+    names = {torch.bfloat16: "bf16", torch.float32: "fp32", torch.int64: "i64"}
     if hasattr(value, "block_shape"):
         return f"tensordesc<{names[value.base.dtype]}{list(value.block_shape)}>"
     if isinstance(value, torch.Tensor):
@@ -147,6 +149,7 @@ def test_the_kernels_over_heads_assemble_for_hopper_with_wide_accesses(name, bui
     [
         ("qkv_heads", 0, "contender", 1),
         ("xsa_out", 0, "contender", 1),
+        ("head_loss", 0, "contender", 1),
         ("mlp", 0, "frontier", 2),
         ("residual", 0, "contender", 4),
         ("residual", 1, "contender", 4),
@@ -197,11 +200,12 @@ def trial(monkeypatch):
         gpt, "KERNELS", {name: lambda *a, f=plain: f(*a) for name, plain in gpt.PLAIN._asdict().items()}
     )
     sample, timed = gpt.sample_arguments, []
-    monkeypatch.setattr(gpt, "sample_arguments", lambda name, cfg, _, *shape: sample(name, cfg, CPU, *shape))
+    monkeypatch.setattr(gpt, "sample_arguments", lambda name, cfg, _, *rest: sample(name, cfg, CPU, *rest))
 
     def seconds(function, *_):
         timed.append(function)
-        return 2e-3 if function in gpt.PLAIN else 3e-3 if function is gpt.KERNELS["xsa"] else 1e-3
+        is_plain = len(timed) % 2
+        return 2e-3 if is_plain else 3e-3 if function is gpt.KERNELS["xsa"] else 1e-3
 
     def choose(**variables):
         timed.clear()

@@ -1980,7 +1980,6 @@ def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     """A frozen copy in which each pass through a layer has adapters of its own."""
     adapted: Any = model.unrolled().requires_grad_(False)
     adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
-    adapted.ops = model.ops._replace(qkv=PLAIN.qkv, qkv_heads=PLAIN.qkv_heads)  # These would pass the adapters by.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
         for path in adapted_parts(block, cfg):
@@ -3611,6 +3610,7 @@ def operator(name: str, allocate: Callable[..., list[Tensor]]) -> Callable[[Any]
 # A product's kernel finishes each tile while it is in registers. With the first shape of tile, two programs share a
 # Hopper multiprocessor, so that one multiplies while the other stores. With the second, one stays and takes many tiles.
 TILES = ({"BM": 128, "BN": 128, "BK": 64}, {"BM": 128, "BN": 256, "BK": 64})
+TILE_WIDTHS = (16, 32, 64, 128)  # Those that a product can take, and that divide the first tile's.
 PRODUCT_LAUNCH = {"num_warps": 8, "num_stages": 3} | FUSE_PRODUCTS
 FASTEST_TILES: dict[tuple[Any, ...], Json] = {}
 
@@ -3652,12 +3652,17 @@ def with_fastest_tile(launch: Callable[[Json], None], a: Tensor, b: Tensor, *kin
     launch(FASTEST_TILES[key] if can_choose else TILES[0])
 
 
+def are_stock(*layers: nn.Module) -> bool:
+    """A kernel takes a layer's weight and never calls it, so it would pass by an adapter or a module of your own."""
+    return all(type(layer) is Linear for layer in layers)
+
+
 def joint_weight(dtype: torch.dtype, *layers: Linear) -> Tensor:
     return torch.cat([layer.cast(dtype) for layer in layers])
 
 
 def joint_qkv(x: Tensor, q: Linear, k: Linear, v: Linear) -> Tensor:
-    return F.linear(x, joint_weight(x.dtype, q, k, v))
+    return F.linear(x, joint_weight(x.dtype, q, k, v)) if are_stock(q, k, v) else project_qkv(x, q, k, v)
 
 
 HEAD_TILE = {"BT": 16, "num_warps": 4}  # A program takes BT tokens through all their heads.
@@ -3819,8 +3824,9 @@ class FusedQKV(torch.autograd.Function):
 
 
 def fused_qkv_heads(attn: Attention, x: Tensor, context: Context) -> tuple[Tensor, Tensor, Tensor]:
-    if attn.head_dim not in (16, 32, 64, 128) or attn.head_dim % context.rotation.size(-1):
-        return project_heads(attn, x, context)  # A tile must hold whole heads, and a head whole runs.
+    fits = attn.head_dim in TILE_WIDTHS and attn.head_dim % context.rotation.size(-1) == 0  # Whole heads, whole runs.
+    if not (fits and are_stock(attn.q, attn.k, attn.v)):
+        return project_heads(attn, x, context)
     weight = joint_weight(x.dtype, attn.q, attn.k, attn.v)
     return FusedQKV.apply(x, weight, attn.q_gain, context.rotation, attn.head_dim)
 
@@ -3945,9 +3951,8 @@ class FusedXSAOut(torch.autograd.Function):
 
 
 def fused_xsa_out(attn: Attention, y: Tensor, v: Tensor, gate: Tensor, scale: Tensor, context: Context) -> Tensor:
-    if (
-        y.size(2) // v.size(2) * attn.head_dim not in (16, 32, 64, 128) or attn.head_dim < 8
-    ):  # A group's heads must make one tile.
+    fits = attn.head_dim in TILE_WIDTHS and y.size(2) // v.size(2) * attn.head_dim in TILE_WIDTHS  # A group is a tile.
+    if not (fits and are_stock(attn.out)):
         return project_xsa(attn, y, v, gate, scale, context)
     return FusedXSAOut.apply(y, v, gate, attn.out.cast(y.dtype, scale))
 
@@ -4100,7 +4105,7 @@ class FusedResidual(torch.autograd.Function):
 
 def fused_residual(block: Block, x: Tensor, context: Context) -> Tensor:
     mlp = block.mlp
-    if type(mlp) is not MLP:  # It has an adapter, or is a module of your own.
+    if type(mlp) is not MLP or not are_stock(mlp.up, mlp.down):
         return add_mlp(block, x, context)
     weights = mlp.up.cast(x.dtype), mlp.down.cast(x.dtype, block.mlp_scale)
     activation = mlp.activation == "silu", mlp.slope
@@ -4147,27 +4152,28 @@ def fused_loss(logits: Tensor, targets: Tensor, cap: float) -> Tensor:
 
 @triton_kernel
 def odds_kernel(  # type: ignore[no-untyped-def]
-    a, b, out, targets, others, picked, cap, tokens,
+    a, b, out, targets, totals, picked, cap, tokens,
     PRODUCT: tl.constexpr, COLUMNS: tl.constexpr, DEPTH: tl.constexpr,
     BM: tl.constexpr, BN: tl.constexpr, BK: tl.constexpr,
 ):  # fmt: skip
     row = tl.program_id(0) // tl.cdiv(COLUMNS, BN) * BM
     column = tl.program_id(0) % tl.cdiv(COLUMNS, BN) * BN
-    total = PRODUCT(a, b, row, column, DEPTH, BM, BN, BK)
-    token = row + tl.arange(0, BM)[:, None]
+    logits = PRODUCT(a, b, row, column, DEPTH, BM, BN, BK)
+    token = row + tl.arange(0, BM)
     target = tl.load(targets + token, token < tokens, other=-1).to(tl.int32) - column
-    halves = tl.split(tl.permute(tl.reshape(total, (BM, 2, BN // 2)), (0, 2, 1)))
-    other = tl.zeros((BM, 1), tl.float32)
-    own = tl.zeros((BM, 1), tl.float32)
-    for half in tl.static_range(2):
-        place = half * (BN // 2) + tl.arange(0, BN // 2)[None, :]
-        tanh = 2 * tl.sigmoid(halves[half] * (2 / cap)) - 1
-        own += tl.sum(tl.where(place == target, tanh, 0), 1, keep_dims=True)
-        odds = tl.where((place == target) | (column + place >= COLUMNS), 0, tl.exp(cap * tanh))
-        other += tl.sum(odds, 1, keep_dims=True)
-        out.store([row, column + half * (BN // 2)], (odds * (1 - tanh * tanh)).to(out.dtype))
+    own = tl.sum(tl.where(tl.arange(0, BN)[None, :] == target[:, None], logits, 0), 1)
     tl.store(picked + token, own, (target >= 0) & (target < BN))
-    tl.atomic_add(others + token, other, token < tokens, sem="relaxed")
+    halves = tl.split(tl.permute(tl.reshape(logits, (BM, 2, BN // 2)), (0, 2, 1)))
+    total = tl.zeros((BM,), tl.float32)
+    for half in tl.static_range(2):
+        first = column + half * (BN // 2)
+        tanh = 2 * tl.sigmoid(halves[half] * (2 / cap)) - 1
+        odds = tl.exp(cap * tanh)
+        if COLUMNS % BN:
+            odds = tl.where(first + tl.arange(0, BN // 2)[None, :] < COLUMNS, odds, 0)
+        total += tl.sum(odds, 1)
+        out.store([row, first], (odds * (1 - tanh * tanh)).to(out.dtype))
+    tl.atomic_add(totals + token, total, token < tokens, sem="relaxed")
 
 
 def odds_outputs(a: Tensor, b: Tensor, targets: Tensor, cap: float) -> list[Tensor]:
@@ -4176,11 +4182,11 @@ def odds_outputs(a: Tensor, b: Tensor, targets: Tensor, cap: float) -> list[Tens
 
 @operator("odds_product", odds_outputs)
 def launch_odds(a: Tensor, b: Tensor, targets: Tensor, cap: float) -> list[Tensor]:
-    """With odds = exp(softcap(a @ b.T)): [their derivatives, their sum but for the target's, the target's tanh]."""
-    outputs = out, others, picked = odds_outputs(a, b, targets, cap)
+    """With odds = exp(softcap(a @ b.T)): [their derivatives, each row's sum of them, the target's logit]."""
+    outputs = out, totals, picked = odds_outputs(a, b, targets, cap)
     grid, arguments = product_launch(a, b, TILES[0])
     arguments |= {"out": tiled(out, arguments["BM"], arguments["BN"] // 2), "targets": targets.contiguous()}
-    odds_kernel()[grid](**arguments, others=others.zero_(), picked=picked, cap=cap)
+    odds_kernel()[grid](**arguments, totals=totals.zero_(), picked=picked, cap=cap)
     return outputs
 
 
@@ -4192,11 +4198,12 @@ class FusedHeadLoss(torch.autograd.Function):
 
     @staticmethod
     def forward(ctx: Any, x: Tensor, weight: Tensor, targets: Tensor, cap: float) -> Tensor:
-        slopes, others, tanh = torch.ops.golf.odds_product(x, weight, targets, cap)
-        slopes[torch.arange(x.size(0), device=x.device), targets] = (others * (tanh * tanh - 1)).to(x.dtype)
-        totals = others + (cap * tanh).exp()
+        slopes, totals, picked = torch.ops.golf.odds_product(x, weight, targets, cap)
+        capped = softcap(picked, cap)
+        own = (capped.exp() - totals) * (1 - (capped / cap) ** 2)
+        slopes[torch.arange(x.size(0), device=x.device), targets] = own.to(x.dtype)
         ctx.save_for_backward(x, weight, slopes, totals)
-        return totals.log() - cap * tanh
+        return totals.log() - capped
 
     @staticmethod
     def backward(ctx: Any, *grads: Tensor) -> tuple[Tensor, Tensor, None, None]:
@@ -4208,7 +4215,8 @@ class FusedHeadLoss(torch.autograd.Function):
 def fused_head_loss(model: GPT, output: Output, targets: Tensor) -> Tensor:
     """It reads the stream, so the compiler drops the logits unless something else uses them."""
     cap = model.cfg.logit_softcap
-    if type(model.head) is not Linear or not 0 < cap <= 40 or len(model.head.weight) % 8:  # A row is whole 16 bytes.
+    fits = 0 < cap <= 40 and model.cfg.vocab_size % 8 == 0  # A descriptor's rows are whole 16 bytes.
+    if not (fits and are_stock(model.head)):
         return output_loss(model, output, targets)
     x = norm(output.hidden).flatten(0, 1)
     losses = FusedHeadLoss.apply(x, model.head.cast(x.dtype), targets.flatten().clamp_min(0), cap)
@@ -4227,10 +4235,10 @@ WRITTEN_FOR = {
 BYPASSED: dict[str, list[Any]] = {  # What a plain form reaches through its arguments, and its kernel never calls.
     "qkv": [Linear],
     "mlp": [Linear],
-    "qkv_heads": [project_qkv, prepare_heads, Linear],
-    "xsa_out": [remove_own_value, Linear],
-    "residual": [MLP, feed_forward, Linear],
-    "head_loss": [forward_pass, GPT.logits, cross_entropy, Linear],
+    "qkv_heads": [PLAIN.qkv, PLAIN.heads, Linear],
+    "xsa_out": [PLAIN.xsa, Linear],
+    "residual": [MLP, PLAIN.mlp, Linear],
+    "head_loss": [forward_pass, GPT.logits, PLAIN.loss, Linear],
 }
 
 

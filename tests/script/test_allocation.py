@@ -46,3 +46,15 @@ def test_the_curvature_has_the_trace_of_the_fisher_information():
     names = ["head.weight", "blocks.0.mlp.up.weight", "blocks.0.attn.v.weight"]
     measured = torch.stack([curvature[name][1].trace() for name in names]) / draws
     torch.testing.assert_close(measured, fisher_traces(model, tokens, names), rtol=0.2, atol=0)
+
+
+@pytest.mark.parametrize(("cost", "limit", "extra"), [(4**4, 0, 4), (4**4, 2, 2), (4, 2, 1)])
+def test_a_table_gets_a_bit_for_each_fourfold_curvature_up_to_its_limit(cost, limit, extra):
+    table = "embed.table.weight"
+    weights = dict(zip([CALM, table], torch.randn(2, 128, 128, generator=torch.Generator().manual_seed(0))))
+    curvature = {CALM: [torch.eye(128)] * 2, table: [cost * torch.ones(128), cost * torch.eye(128)]}
+    job = local_job(tiny_config(EXPORT="trellis", TABLE_EXTRA_BITS=limit))
+    budget = 2 * 128 * 128 * 5 // 8
+    artifact, packed = gpt.Exporter(job, weights, levels_by_name(weights), curvature, {}).export(budget)
+    assert 8 * (len(packed[table].blob) - len(packed[CALM].blob)) / 128**2 == pytest.approx(extra, abs=0.15)
+    assert 0.995 * budget < len(artifact) <= budget

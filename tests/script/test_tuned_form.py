@@ -137,6 +137,7 @@ def test_the_kernels_are_written_for_todays_plain_forms_packed_or_not(tmp_path):
     assert digests(gpt) == digests(small) == gpt.WRITTEN_FOR
 
 
+JOINED = ["qkv_heads", "xsa_out", "residual", "head_loss"]
 UP = "    z = up(x)\n"
 LATE_ACTIVATION = [
     after(UP, "if activation == 'other':", "    return down(z * torch.where(z > 0, 1.4 * z, 0.5 * z + 0.4), scale)"),
@@ -147,13 +148,28 @@ LATE_ACTIVATION = [
 @pytest.mark.parametrize(
     ("edits", "retired"),
     [
-        ([after(UP, "z = z + getattr(up, 'switch', 0) * z.tanh()")], ["mlp"]),
-        ([("F.leaky_relu(z, slope)", "F.leaky_relu(z, 1.001 * slope)")], ["mlp"]),
-        ([("(b * cos - a * sin)", "(a * cos - b * sin)")], ["heads"]),
-        ([("NORM_EPS = 1e-7", "NORM_EPS = 1e-6")], ["heads", "xsa"]),
-        ([("scale = gain * inverse_rms(x)", "scale = gain * inverse_rms(x).clamp(max=99)")], ["heads"]),
-        ([before("        return F.linear(x, self.cast(x.dtype, scale))\n", "x = x.clamp(-99, 99)")], ["qkv", "mlp"]),
-        ([("mlp: Callable[..., Tensor] = feed_forward", "mlp: Any = functools.partial(feed_forward)")], ["mlp"]),
+        ([after(UP, "z = z + getattr(up, 'switch', 0) * z.tanh()")], ["mlp", "residual"]),
+        ([("F.leaky_relu(z, slope)", "F.leaky_relu(z, 1.001 * slope)")], ["mlp", "residual"]),
+        ([("(b * cos - a * sin)", "(a * cos - b * sin)")], ["heads", "qkv_heads"]),
+        ([("NORM_EPS = 1e-7", "NORM_EPS = 1e-6")], ["heads", "xsa", *JOINED]),
+        (
+            [("scale = gain * inverse_rms(x)", "scale = gain * inverse_rms(x).clamp(max=99)")],
+            ["heads", "qkv_heads", "residual", "head_loss"],
+        ),
+        (
+            [before("        return F.linear(x, self.cast(x.dtype, scale))\n", "x = x.clamp(-99, 99)")],
+            ["qkv", "mlp", *JOINED],
+        ),
+        (
+            [("mlp: Callable[..., Tensor] = feed_forward", "mlp: Any = functools.partial(feed_forward)")],
+            ["mlp", "residual"],
+        ),
+        ([("return context.ops.mlp(x, self.up,", "return 2 * context.ops.mlp(x, self.up,")], ["residual"]),
+        (
+            [("Output(model.logits(hidden), hidden, losses)", "Output(2 * model.logits(hidden), hidden, losses)")],
+            ["head_loss"],
+        ),
+        ([("return self.head(norm(hidden))", "return self.head(hidden)")], ["head_loss"]),
         (
             [
                 (UP, '    """Words."""\n    z = up(x)  # More.\n'),
@@ -162,7 +178,19 @@ LATE_ACTIVATION = [
             [],
         ),
     ],
-    ids=["a switch", "a tiny change", "a helper", "a constant", "a class", "Linear", "another function", "comments"],
+    ids=[
+        "a switch",
+        "a tiny change",
+        "a helper",
+        "a constant",
+        "a class",
+        "Linear",
+        "another function",
+        "the MLP",
+        "the forward pass",
+        "the logits",
+        "comments",
+    ],
 )
 def test_an_edit_retires_the_kernels_that_lack_it(tmp_path, edits, retired):
     found = digests(Fork(tmp_path, None, edits).gpt)

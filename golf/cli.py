@@ -33,7 +33,7 @@ COMMANDS = {
     "bench export": Command("bench.export", "compare export methods at equal bytes"),
     "bench mixer": Command("bench.mixer", "measure the count mixer beside a control"),
     "plan": Command("launch.plan.command", "show what a run would do, without data or a GPU"),
-    "sweep": Command("sweep.command", "run named settings over seeds, or search for the best"),
+    "sweep": Command("sweep.command", "run named settings over seeds, search for the best, or price parts"),
     "slurm": Command("launch.slurm", "submit a run that survives time limits"),
     "compare": Command("runs.compare", "test whether a difference between runs is real"),
     "diff": Command("runs.diff.command", "tell where in the text two models differ"),

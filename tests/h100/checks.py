@@ -122,7 +122,7 @@ def test_an_evaluation_costs_at_least_the_products_that_lora_cannot_avoid():
     done = tool("evaluation-cost", NUM_LAYERS="1", NUM_LOOPS="0", PARALLEL_START_LAYER="0", DENSE_SOURCES="")
     assert done.returncode == 0, done.stderr
     rows = {name: [float(word) for word in words] for name, *words in map(str.split, done.stdout.splitlines()[2:-1])}
-    assert list(rows) == ["index", "mixing", "learning", "lora", "all"]
+    assert list(rows) == ["index", "learning", "mixing", "lora", "all"]
     assert rows.pop("all")[-1] == pytest.approx(sum(figures[-1] for figures in rows.values()), abs=0.3)
 
     positions = 44e6 / 8 * (600 / 48)  # A target has over 600 tokens of context on average, read again every 48.

@@ -1,6 +1,7 @@
 """Predict what the mixer adds to an evaluation on one of 8 H100s, from its launches at their real shapes."""
 
 import collections
+import functools
 import math
 
 import cost
@@ -48,18 +49,21 @@ def tile_launches(card, size, side_by_side=64):
     return launches
 
 
-def price_mixing(card, batches, tile):
-    card.stages.in_time = lambda reserve: True
-    tiles = collections.Counter(
-        ROUNDING * math.ceil(min(tile, targets - at) / ROUNDING)
-        for targets, _ in batches
-        for at in range(0, targets, tile)
-    )
-    figures = sum((price(tile_launches(card, size), count) for size, count in tiles.items()), collections.Counter())
-    # The scoring graph reads its logits twice more, and writes them out in float32.
-    vocab_size = card.stages.corrections[0].cfg.vocab_size
-    figures["device"] += 8 * vocab_size * sum(positions for _, positions in batches) / cost.BANDWIDTH
-    return figures
+class MixingPrices:
+    def __init__(self, gpt, card):
+        card.stages.in_time = lambda reserve: True
+        self.tile = gpt.tile_size(card.world.device)
+        self.vocab_size = card.stages.corrections[0].cfg.vocab_size
+        self.of_tile = functools.cache(lambda size: price(tile_launches(card, size)))
+
+    def of_batches(self, batches):
+        figures = collections.Counter()
+        for targets, positions in batches:
+            for at in range(0, targets, self.tile):
+                figures.update(self.of_tile(ROUNDING * math.ceil(min(self.tile, targets - at) / ROUNDING)))
+            # The scoring graph reads its logits twice more, and writes them out in float32.
+            figures["device"] += 8 * self.vocab_size * positions / cost.BANDWIDTH
+        return figures
 
 
 def price_learning(card):

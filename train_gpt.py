@@ -35,6 +35,7 @@ from __future__ import annotations
 
 import abc
 import ast
+import bisect
 import builtins
 import copy
 import difflib
@@ -1934,6 +1935,11 @@ class Sgd(Evaluator):
         return self.frozen.rehearsal_tokens(at_least=self.frozen.length + 2 * self.cfg.ttt_chunk_tokens)
 
 
+def root_gain(cfg: Config) -> float:
+    """Both of an adapter's matrices are kept multiplied by this, so its gain costs no pass over the activations."""
+    return math.sqrt(cfg.ttt_lora_alpha / cfg.ttt_lora_rank)
+
+
 class Adapter(nn.Module):
     """Wraps a module and adds each document's own low-rank function of its input x [documents, T, any]."""
 
@@ -1942,29 +1948,21 @@ class Adapter(nn.Module):
         super().__init__()
         d_out, d_in = (cfg.model_dim, cfg.model_dim) if whole else base.weight.shape
         self.base = base
-        self.gain = cfg.ttt_lora_alpha / cfg.ttt_lora_rank
         # Every document starts from the same values, so its score does not depend on its neighbours.
-        self.initial = (2 * torch.rand(d_in, cfg.ttt_lora_rank, generator=generator) - 1) / d_in**0.5
-        self.down = filled(0, documents, *self.initial.shape)
+        initial = (2 * torch.rand(d_in, cfg.ttt_lora_rank, generator=generator) - 1) / d_in**0.5
+        self.down = nn.Parameter(root_gain(cfg) * initial.repeat(documents, 1, 1))
         self.up = filled(0, documents, cfg.ttt_lora_rank, d_out)
 
     @property
     def weight(self) -> Tensor:
         return self.base.weight
 
-    @torch.no_grad()
-    def reset(self) -> None:
-        self.down.copy_(self.initial.to(self.down.device))
-        self.up.zero_()
-
     def forward(self, x: Tensor, *rest: object, **options: Any) -> Tensor:
         if x.ndim != 3:  # Its rows are not documents.
             return self.base(x, *rest, **options)
-        down = self.down[: x.size(0)]
-        up = self.up[: x.size(0)]
+        correction = torch.bmm(torch.bmm(x, self.down.to(x.dtype)), self.up.to(x.dtype))
         if "scale" in options:
-            up = options["scale"] * up
-        correction = torch.bmm(self.gain * torch.bmm(x, down.to(x.dtype)), up.to(x.dtype))
+            correction = (options["scale"] * correction).to(x.dtype)
         return self.base(x, *rest, **options) + correction
 
 
@@ -1982,12 +1980,34 @@ def with_adapters(model: GPT, cfg: Config, documents: int) -> GPT:
     adapted.cfg = replace(model.cfg, doc_mask=False)  # Each row is one document.
     wrap = functools.partial(Adapter, documents=documents, cfg=cfg, generator=torch.Generator().manual_seed(cfg.seed))
     for block in adapted.blocks:
+        for path, part in block.named_modules():
+            if matching([path], "attn.[qkv] mlp.up") and type(part) is Linear:  # Each step would cast them again.
+                part.weight = nn.Parameter(part.weight.to(model.dtype), requires_grad=False)
         for path in adapted_parts(block, cfg):
             block.set_submodule(path, wrap(block.get_submodule(path), whole=path in ("attn", "mlp")))
     for path, head in list(adapted.head.named_modules(prefix="head")):
         if isinstance(head, (Linear, nn.Linear)):
             adapted.set_submodule(path, wrap(head))
     return adapted.to(model.rotation.device).eval()
+
+
+class AdapterBank:
+    """All adapters' weights as one tensor, a row for each document. Apart, each would cost launches to cast."""
+
+    def __init__(self, model: GPT, cfg: Config) -> None:
+        self.adapted = with_adapters(model, cfg, documents=1)
+        adapters = [module for module in self.adapted.modules() if isinstance(module, Adapter)]
+        self.slots = list(itertools.product(adapters, ("down", "up")))
+        parts: list[Any] = [adapter._parameters.pop(name) for adapter, name in self.slots]
+        self.shapes = [part.shape[1:] for part in parts]
+        self.weights = self.initial = torch.cat([part.detach().flatten(1) for part in parts], 1)
+
+    def lend(self, rows: int) -> None:
+        """Give each adapter its part of the first rows, for one pass."""
+        parts = self.weights.to(self.adapted.dtype)[:rows].split([shape.numel() for shape in self.shapes], 1)
+        for (adapter, name), part, shape in zip(self.slots, parts, self.shapes):
+            setattr(adapter, name, part.unflatten(1, shape))
+            torch._dynamo.maybe_mark_dynamic(getattr(adapter, name), 0)
 
 
 def split_documents(tokens: np.ndarray, bos_id: int) -> list[Window]:
@@ -2005,11 +2025,16 @@ class Lora(Evaluator):
         super().__init__(job, model, distributions)
         self.frozen = Plain(job, model, distributions)
         self.frozen_stride = job.cfg.eval_seq_len // 2
-        self.rows = min(job.cfg.ttt_batch_size, self.frozen.rows)
+        # Frozen weights keep no inputs for the backward pass, so twice training's tokens fit.
+        self.rows = min(job.cfg.ttt_batch_size, max(1, 2 * job.cfg.micro_batch_tokens // job.cfg.eval_seq_len))
         self.how = Pass(last=job.cfg.ttt_chunk_size)
         self.worked = self.spent = 0.0  # The positions and the seconds of this rank's rounds so far.
-        # The host takes as long to launch a step as a GPU to work through about so many positions.
-        self.least_work = 16384 if job.world.device.type == "cuda" else 0
+        # A step's launches take as long as a GPU does to work through about so many positions.
+        self.launch_work = 30000 if job.world.device.type == "cuda" else 0
+
+    @functools.cached_property
+    def bank(self) -> AdapterBank:
+        return AdapterBank(self.model, self.cfg)
 
     @staticmethod
     def fault(cfg: Config) -> str:
@@ -2021,7 +2046,9 @@ class Lora(Evaluator):
         So no token's model depends on how long its document turns out to be, although a round sorts by that.
         """
         world = self.job.world
-        adapted = with_adapters(self.model, self.cfg, self.rows)
+        adapted = self.bank.adapted
+        if self.rows < self.cfg.ttt_batch_size:
+            self.job.log(f"lora: MICRO_BATCH_TOKENS caps TTT_BATCH_SIZE at {self.rows}, which changes only the time")
         documents = split_documents(card.tokens, self.model.bos_id)
         later = self.total_windows = self.count_windows(documents) / world.size
         unadapted = done = 0
@@ -2078,18 +2105,34 @@ class Lora(Evaluator):
         return left
 
     def deal(self, documents: list[Window]) -> list[list[Window]]:
-        """Each rank's documents. A batch holds those of like length, and goes to the rank with the least work yet."""
+        """Each rank's documents, longest first, so that a batch holds those of like length and all end together."""
         ranks = self.job.world.size
-        documents = sorted(documents, key=lambda span: span.start - span.end)  # Longest first.
+        documents = sorted(documents, key=lambda span: span.start - span.end)
         if len(documents) <= ranks * self.rows:  # With one batch a rank, the long ones are better apart.
             return [documents[rank::ranks] for rank in range(ranks)]
-        shares: list[list[Window]] = [[] for _ in range(ranks)]
-        loads = np.zeros(ranks)
-        for batch in self.batches(documents):
-            rank = loads.argmin()
-            shares[rank] += batch
-            loads[rank] += self.batch_work(batch)
-        return shares
+        steps = np.array([math.ceil((span.end - span.start) / self.cfg.ttt_chunk_size) for span in documents])
+        positions = self.step_shapes(documents[:1])[1].cumsum()[steps - 1]
+
+        def within(goal: float) -> list[list[Window]]:
+            """The rank with the least work fills a batch, as far as the goal allows. Empty if some are left over."""
+            shares: list[list[Window]] = [[] for _ in range(ranks)]
+            loads = np.zeros(ranks)
+            at = 0
+            while at < len(documents):
+                rank = loads.argmin()
+                room = self.rows - len(shares[rank]) % self.rows
+                launches = self.launch_work * steps[at] * (room == self.rows)  # A batch's first document sets them.
+                totals = loads[rank] + launches + positions[at : at + room].cumsum()
+                count = max(int((totals <= goal).sum()), 0 if shares[rank] else 1)  # One that overruns it runs alone.
+                if not count:
+                    return []
+                shares[rank] += documents[at : at + count]
+                loads[rank] = totals[count - 1]
+                at += count
+            return shares
+
+        goals = np.geomspace(positions.sum() / ranks, 1 + (positions + self.launch_work * steps).sum(), 4096)
+        return within(goals[bisect.bisect_left(goals, True, key=lambda goal: bool(within(goal)))])
 
     def batches(self, documents: list[Window]) -> list[list[Window]]:
         return [documents[at : at + self.rows] for at in range(0, len(documents), self.rows)]
@@ -2104,7 +2147,7 @@ class Lora(Evaluator):
 
     def batch_work(self, batch: list[Window]) -> float:
         rows, lengths = self.step_shapes(batch)
-        return float((rows * lengths).clip(min=self.least_work).sum())
+        return float((rows * lengths + self.launch_work).sum())
 
     def adapt_while(
         self, in_time: Callable[[int], bool], adapted: GPT, card: Scorecard, documents: list[Window]
@@ -2135,35 +2178,36 @@ class Lora(Evaluator):
     def adapt(self, adapted: GPT, card: Scorecard, spans: list[Window]) -> Iterator[list[Window]]:
         """Score a chunk of each document, then take a step. After each, yield what is left of the documents."""
         size = self.cfg.ttt_chunk_size
-        adam = self.start_afresh(adapted)
+        adam = self.start_afresh(max(len(spans), min(2, self.rows)))
         for reach in range(size, spans[0].end - spans[0].start + size, size):
             length = min(reach, self.cfg.eval_seq_len)
             windows = [Window(start + reach - length, first, min(first + size, end)) for start, first, end in spans]
-            self.step(adapted, adam, card, windows, length)
             # Longest first, so the documents that go on keep their rows.
             spans = [span._replace(first=span.first + size) for span in spans if span.first + size < span.end]
+            self.step(adapted, adam, card, windows, length, learns=bool(spans))
             yield spans
 
-    def start_afresh(self, adapted: GPT) -> torch.optim.AdamW:
-        """Reset the adapters, and give them a new optimiser."""
+    def start_afresh(self, rows: int) -> torch.optim.AdamW:
+        """Make fresh adapters, and their optimiser."""
         cfg = self.cfg
-        for module in adapted.modules():
-            if isinstance(module, Adapter):
-                module.reset()
-        weights = [weight for weight in adapted.parameters() if weight.requires_grad]
+        weights = self.bank.weights = self.bank.initial.repeat(rows, 1).requires_grad_()
         betas = 0.0, cfg.ttt_beta2
-        return torch.optim.AdamW(weights, cfg.ttt_lora_lr, betas, 1e-10, cfg.ttt_weight_decay, fused=True)
+        unit = root_gain(cfg) or 1  # Of the weights as they are kept.
+        lr = cfg.ttt_lora_lr * unit
+        return torch.optim.AdamW([weights], lr, betas, 1e-10 / unit, cfg.ttt_weight_decay / unit, fused=True)
 
-    def step(self, adapted: GPT, adam: torch.optim.AdamW, card: Scorecard, windows: list[Window], length: int) -> None:
+    def step(self, adapted: GPT, adam: Any, card: Scorecard, windows: list[Window], length: int, learns: bool) -> None:
         rows = max(len(windows), min(2, self.rows))  # A single row would need a graph of its own.
         prediction = self.predict(adapted, window_batch(adapted, card.tokens, windows, rows, length))
         # Score first: only scored targets may be learned from.
         card.add(prediction, windows, length - self.cfg.ttt_chunk_size)
-        prediction.losses.mean(1).sum().backward()
-        adam.step()
-        adam.zero_grad()
+        if learns:
+            prediction.losses.mean(1).sum().backward()
+            adam.step()
+            adam.zero_grad()
 
     def predict(self, adapted: GPT, batch: Batch) -> Prediction:
+        self.bank.lend(len(batch.inputs))
         for tensor, dim in itertools.product((batch.inputs, batch.targets), (0, 1)):
             torch._dynamo.maybe_mark_dynamic(tensor, dim)
         # The chunked back end loops over the length in Python, which would mean a graph for each length.

@@ -130,7 +130,7 @@ STOPPED = {
         "not causal: in the lora evaluation",
     ),
     "lora shares its adapters": (
-        [("        up = self.up[: x.size(0)]\n", "        up = self.up.mean(0).expand(x.size(0), -1, -1)\n")],
+        [("self.up.to(x.dtype))", "self.up.mean(0).expand(x.size(0), -1, -1).to(x.dtype))")],
         LORA,
         "not causal: in the lora evaluation",
     ),

@@ -123,13 +123,22 @@ def test_lora_at_rate_zero_is_each_document_alone_at_equal_context():
         document = max(start for start in (0, 5, 6, 30) if start <= i)
         return max(document, document + ((i - document) // 3 + 1) * 3 - 8)
 
-    assert_same(losses("lora", text(), TTT_LORA_LR=0), one_at_a_time(text(), context_start))
+    expected = one_at_a_time(text(), context_start)
+    assert_same(losses("lora", text(), TTT_LORA_LR=0), expected)
+    assert_same(losses("lora", text(), TTT_LORA_ALPHA=0), expected)
 
 
 def test_lora_treats_documents_independently():
     whole = losses("lora", text())
     assert_same(whole[30:], losses("lora", text()[30:]))
     assert_same(whole, losses("lora", text(), TTT_BATCH_SIZE=1))
+
+
+@pytest.mark.parametrize(("tokens", "said"), [(16, ""), (12, "caps TTT_BATCH_SIZE at 3,"), (1, "at 1,")])
+def test_lora_says_when_memory_caps_its_batches(tokens, said, capsys):
+    losses("lora", text(31), gpt.Log(), TTT_BATCH_SIZE=4, MICRO_BATCH_TOKENS=tokens)
+    printed = capsys.readouterr().out
+    assert said in printed and ("TTT_BATCH_SIZE" in printed) == bool(said)
 
 
 def test_each_pass_of_a_looped_layer_has_its_own_adapters():
@@ -243,20 +252,38 @@ def documents_of(lengths):
 def test_lora_deals_each_document_once_and_longest_first(seed):
     rng = np.random.default_rng(seed)
     documents = documents_of(rng.integers(1, 60, rng.integers(1, 80)))
-    shares = lora_on(int(rng.integers(1, 9)), TTT_BATCH_SIZE=rng.integers(1, 6)).deal(documents)
+    lora = lora_on(int(rng.integers(1, 9)), TTT_BATCH_SIZE=rng.integers(1, 6))
+    lora.launch_work = rng.choice([0, 10, 10000])
+    shares = lora.deal(documents)
     assert sorted(span for share in shares for span in share) == sorted(documents)
     for share in shares:
         lengths = [span.end - span.start for span in share]
         assert lengths == sorted(lengths, reverse=True)
 
 
-def test_the_rank_with_a_very_long_document_gets_fewer_others():
-    def positions(share):
-        return sum(min(reach + 3, 8) for span in share for reach in range(0, span.end - span.start, 3))
+def loads(lengths, launch_work, rows):
+    """Each of four ranks' work, counted a step at a time."""
+    lora = lora_on(4, TTT_BATCH_SIZE=rows)
+    lora.launch_work = launch_work
 
-    documents = documents_of([900, 900] + [30] * 300)
-    loads = [positions(share) for share in lora_on(4, TTT_BATCH_SIZE=2).deal(documents)]
-    assert max(loads) < 1.03 * np.mean(loads) < 0.9 * positions(documents[::4])
+    def work(share):
+        reaches = [range(0, span.end - span.start, 3) for span in share]
+        positions = sum(min(reach + 3, 8) for document in reaches for reach in document)
+        return positions + launch_work * sum(map(len, reaches[::rows]))
+
+    return list(map(work, lora.deal(documents_of(lengths))))
+
+
+@pytest.mark.parametrize("launch_work", [0, 40])
+@pytest.mark.parametrize("rows", [2, 8])
+def test_ranks_end_together_though_a_batch_of_the_longest_documents_is_more_than_a_share(launch_work, rows):
+    work = loads([600] * 2 + [400] * 6 + [30] * 300, launch_work, rows)
+    assert max(work) < 1.03 * np.mean(work)
+
+
+def test_a_document_that_outlasts_all_the_rest_runs_alone_and_they_are_still_spread():
+    alone, *others = loads([3000] + [30] * 96, launch_work=40, rows=8)
+    assert alone == 3 + 6 + 998 * 8 + 1000 * 40 and len(set(others)) == 1
 
 
 def test_the_rehearsal_gives_every_rank_a_full_batch_and_a_long_document():

@@ -2025,8 +2025,10 @@ class Lora(Evaluator):
         super().__init__(job, model, distributions)
         self.frozen = Plain(job, model, distributions)
         self.frozen_stride = job.cfg.eval_seq_len // 2
-        # Frozen weights keep no inputs for the backward pass, so twice training's tokens fit.
-        self.rows = min(job.cfg.ttt_batch_size, max(1, 2 * job.cfg.micro_batch_tokens // job.cfg.eval_seq_len))
+        # Frozen weights keep no inputs, so twice training's tokens fit. But a card that is full has no room for more.
+        is_full = job.world.device.type == "cuda" and job.cfg.micro_batch_tokens < LARGEST_MICROBATCH
+        tokens = job.cfg.micro_batch_tokens * (1 if is_full else 2)
+        self.rows = min(job.cfg.ttt_batch_size, max(1, tokens // job.cfg.eval_seq_len))
         self.how = Pass(last=job.cfg.ttt_chunk_size)
         self.worked = self.spent = 0.0  # The positions and the seconds of this rank's rounds so far.
         # A step's launches take as long as a GPU does to work through about so many positions.
@@ -5220,6 +5222,9 @@ def places_in_documents(starts: np.ndarray) -> np.ndarray:
     return columns - np.maximum.accumulate(starts * columns, axis=1)
 
 
+LARGEST_MICROBATCH = 98304  # One of 8 GPUs' tokens in the recipes' step.
+
+
 def fitting_microbatch(cfg: Config, device: torch.device) -> int:
     """Tokens whose activations fill 70% of a GPU, by an estimate that the rehearsal then puts to the test."""
     if device.type != "cuda":
@@ -5230,7 +5235,7 @@ def fitting_microbatch(cfg: Config, device: torch.device) -> int:
     values = 2 * len(blocks) * cfg.model_dim + 2 * max(blocks) if cfg.recompute else sum(blocks)
     logits = (3 if cfg.compile else 10) * cfg.vocab_size
     token_bytes = (values + logits) * getattr(torch, cfg.compute_dtype).itemsize
-    return min(98304, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
+    return min(LARGEST_MICROBATCH, int(0.7 * torch.cuda.get_device_properties(device).total_memory / token_bytes))
 
 
 def chunked_values(cfg: Config, layer: int) -> int:

@@ -153,7 +153,7 @@ LATE_ACTIVATION = [
         ([("(b * cos - a * sin)", "(a * cos - b * sin)")], ["heads", "qkv_heads"]),
         ([("NORM_EPS = 1e-7", "NORM_EPS = 1e-6")], ["heads", "xsa", *JOINED]),
         (
-            [("scale = gain * inverse_rms(x)", "scale = gain * inverse_rms(x).clamp(max=99)")],
+            [("inverse_rms(x)\n        out =", "inverse_rms(x).clamp(max=99)\n        out =")],
             ["heads", "qkv_heads", "residual", "head_loss"],
         ),
         (

@@ -30,6 +30,8 @@ if TYPE_CHECKING:
         sample_shards, sampled_losses, saved_weights, seconds_between, sequence_flops, sequence_lengths,
         set_weights, shard_length, softcap, table_names, weights_of, write_atomically,
         base_knobs, describe_model, knob_names, state_bytes, weight_shapes, why_inert,
+        Correction, DECAYS, DOCUMENT_ORDERS, HISTORY, MATCHES, Matches, STORE_ORDERS, Tallies, match_features,
+        next_edges, nominate, tally_features,
     )  # fmt: skip
 else:
 

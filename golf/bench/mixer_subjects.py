@@ -4,12 +4,13 @@ import argparse
 import itertools
 import os
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 from tqdm import tqdm
 
 from golf import inside as gpt
@@ -29,7 +30,15 @@ class Subject:
     sizes: np.ndarray  # The bytes of each target.
     counted: np.ndarray  # Whether each target is part of the figures.
     evaluation: str
-    score: Callable[[gpt.Mixer], None]  # Takes a mixer through all the stages.
+    score: Callable[[gpt.Correction], None]  # Takes a mixer through all the stages.
+    store: np.ndarray  # The tokens of --store, which the model never reads.
+    head: Tensor | None = None  # [V, D], of a model from another domain.
+    states: list[Tensor] = field(default_factory=list)  # What `score` has given that head, if there is a store.
+
+
+def mixer_job() -> gpt.Job:
+    """With the user's settings of the mixer, and of nothing else."""
+    return local_job({name: value for name, value in os.environ.items() if name.startswith("MIXER_")} | ALWAYS)
 
 
 def _own_model(args: argparse.Namespace, path: Path) -> Subject:
@@ -48,8 +57,9 @@ def _own_model(args: argparse.Namespace, path: Path) -> Subject:
     tokens = data.val[: edges[-1] + 1]
     spelt = data.tokenizer.target_bytes(data.val)
     sizes = spelt[: edges[-1]] * (data.val_bytes / spelt.sum())  # A sidecar may count otherwise than the tokens spell.
+    store = data.training_tokens(args.store) if args.store else data.val[:0]
 
-    def score(mixer: gpt.Mixer) -> None:
+    def score(mixer: gpt.Correction) -> None:
         evaluator = gpt.evaluator_for(job, model, "mixer")
         stages = gpt.CorrectedStages(evaluator, tokens, [])
         stages.corrections = [mixer]
@@ -57,15 +67,15 @@ def _own_model(args: argparse.Namespace, path: Path) -> Subject:
         evaluator.score(card)
         card.close()
 
-    return Subject(job, tokens, bos_id, sizes, np.ones(len(sizes), bool), gpt.model_mode(cfg), score)
+    return Subject(job, tokens, bos_id, sizes, np.ones(len(sizes), bool), gpt.model_mode(cfg), score, store)
 
 
-def _read_texts(args: argparse.Namespace) -> list[str]:
-    inputs = find_inputs([args.text], args.format, Path(os.devnull))
+def _read_texts(args: argparse.Namespace, path: Path, most: int | None) -> list[str]:
+    inputs = find_inputs([path], args.format, Path(os.devnull))
     documents = (text for text in Reader(args.text_field, args.separator).read(inputs) if text.strip())
-    texts = [text.decode() for text in itertools.islice(documents, args.documents)]
+    texts = [text.decode() for text in itertools.islice(documents, most)]
     if not texts:
-        raise UserError(f"{args.text} holds no text. Give a file of documents.")
+        raise UserError(f"{path} holds no text. Give a file of documents.")
     return texts
 
 
@@ -86,19 +96,30 @@ def _open_pretrained(name: str, length: int) -> tuple[Any, Any]:
 
 
 def _pretrained_model(args: argparse.Namespace) -> Subject:
-    texts = _read_texts(args)
-    job = local_job({name: value for name, value in os.environ.items() if name.startswith("MIXER_")} | ALWAYS)
+    texts = _read_texts(args, args.text, args.documents)
+    store_texts = _read_texts(args, args.store, None) if args.store else []
+    job = mixer_job()
     tokenizer, model = _open_pretrained(args.model, args.length)
     model.to(job.world.device)
-    job = replace(job, cfg=replace(job.cfg, mixer_candidates=min(job.cfg.mixer_candidates, model.config.vocab_size)))
+    job = replace(job, cfg=replace(job.cfg, vocab_size=model.config.vocab_size))
     marker = tokenizer.eos_token_id
     options = {"add_special_tokens": False, "split_special_tokens": True, "truncation": True, "max_length": args.length}
-    documents = [ids for ids in tokenizer(texts, **options)["input_ids"] if ids]
-    tokens = np.array([*itertools.chain.from_iterable([marker, *ids] for ids in documents), marker])
-    sizes = np.zeros(len(tokens) - 1)
-    sizes[tokens[:-1] == marker] = [len(tokenizer.decode(ids).encode()) for ids in documents]  # All on a first target.
 
-    def score(mixer: gpt.Mixer) -> None:
+    def encode(texts: list[str]) -> np.ndarray:
+        documents = (ids for text in texts if (ids := tokenizer(text, **options)["input_ids"]))
+        return np.concatenate([*(np.array([marker, *ids]) for ids in documents), [marker]])
+
+    store = encode(store_texts)[:-1]
+    tokens = encode(texts)
+    sizes = np.zeros(len(tokens) - 1)
+    for first, end in itertools.pairwise(gpt.document_edges(tokens, marker)):
+        sizes[first] = len(tokenizer.decode(tokens[first + 1 : end]).encode())  # All on a document's first target.
+    head = model.get_output_embeddings()
+    states: list[Tensor] = []
+    if args.store:
+        head.register_forward_pre_hook(lambda _, given: states.append(given[0][0].cpu()))
+
+    def score(mixer: gpt.Correction) -> None:
         stage_of_end = {stage.stop: stage for stage in mixer.steps}
         for first, end in tqdm(list(itertools.pairwise(mixer.edges)), unit="document", disable=None, leave=False):
             with torch.no_grad():
@@ -109,7 +130,8 @@ def _pretrained_model(args: argparse.Namespace) -> Subject:
                 list(mixer.learn(stage, tokens[stage.start + 1 : stage.stop + 1]))
 
     # A document that was cut short does not really end where its marker stands, so markers are left out.
-    return Subject(job, tokens, marker, sizes, tokens[1:] != marker, "plain", score)
+    counted = tokens[1:] != marker
+    return Subject(job, tokens, marker, sizes, counted, "plain", score, store, head.weight.data, states)
 
 
 def load_subject(args: argparse.Namespace) -> Subject:

@@ -6525,7 +6525,7 @@ def resolve_knobs(env: Mapping[str, str], stored: Json | None) -> Json:
     given = given_knobs(env)
     saved: Json = {name: tuple(value) if isinstance(value, list) else value for name, value in (stored or {}).items()}
     shape = {name: saved.get(name, base[name]) for name in knob_names("model")} if stored else {}
-    chosen = base | (saved or {"recipe_edition": Config.recipe_edition}) | given
+    chosen: Json = base | (saved or {"recipe_edition": Config.recipe_edition}) | given
     values: Json = sized_recipe(chosen["recipe"], chosen["size"], chosen["recipe_edition"]) | saved | given | shape
     if "warmdown_iters" in given and "warmdown_frac" not in given:
         values["warmdown_frac"] = 0.0
@@ -7609,8 +7609,8 @@ def checked_notes(cfg: Config, data: Dataset, folder: Path, notes: Json) -> Json
     settings = knob_values(asdict(cfg), "model", "maths")
     settings["data_path"] = f"(fingerprint {data.describe()['fingerprint']})"
     source = sha256(Path(cfg.start_from).read_bytes()) if cfg.start_from else None
-    fresh = {"settings": settings, "recipe_edition": cfg.recipe_edition, "start_from_sha256": source, "resumes": -1}
-    notes = notes or {"format_version": RUN_VERSION} | fresh
+    fresh: Json = {"format_version": RUN_VERSION, "settings": settings, "recipe_edition": cfg.recipe_edition}
+    notes = notes or fresh | {"start_from_sha256": source, "resumes": -1}
     started = knob_values({}, "model", "maths") | notes["settings"]
     changed = [f"{name.upper()}={old}" for name, old in started.items() if settings.get(name, old) != old]
     shards = " That covers every shard, training's too." if started["data_path"] != settings["data_path"] else ""

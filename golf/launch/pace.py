@@ -5,7 +5,7 @@ from types import ModuleType
 from typing import Any
 
 # Over a whole run on 8 H100s with FlashAttention 3, from `tests/h100/estimate`. docs/performance.md has the same.
-PREDICTED_STEP_MS = {"window": 80.4, "frontier": 102.3, "contender": 113.9}
+PREDICTED_STEP_MS = {"window": 74.7, "frontier": 95.5, "contender": 105.9}
 PREDICTED_VOCAB_SIZES = {"window": (998, 1024), "frontier": (8192,), "contender": (8192,)}
 PREDICTED_GPUS = 8
 # With the model's own knobs, these decide the work in a step,

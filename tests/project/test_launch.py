@@ -47,14 +47,14 @@ def test_a_gpu_run_with_no_data_fetches_its_recipes(data_dir, commands, env, var
 @pytest.mark.parametrize(
     ("env", "gpus", "read", "fetched"),
     [
-        ({}, 1, 7.3, 12),  # 600 s at 8 x 80.4 ms a step, of 786,432 tokens.
-        ({}, 8, 58.7, 72),
-        ({"NPROC_PER_NODE": "1", "SHUFFLE_SHARDS": "1"}, 8, 7.3, 9),
-        ({"RECIPE": "frontier"}, 8, 50.4, 64),  # Fusing leaves 91.5% of a shard.
+        ({}, 1, 7.9, 12),  # 600 s at 8 x 74.7 ms a step, of 786,432 tokens.
+        ({}, 8, 63.2, 76),
+        ({"NPROC_PER_NODE": "1", "SHUFFLE_SHARDS": "1"}, 8, 7.9, 10),
+        ({"RECIPE": "frontier"}, 8, 54.0, 68),  # Fusing leaves 91.5% of a shard.
         ({"EMULATE_GPUS": "8", "EMULATE_STEP_MS": "160"}, 1, 29.5, 32),
         ({"ITERATIONS": "1000", "MAX_WALLCLOCK_SECONDS": "0"}, 8, 7.9, 12),
-        ({"NUM_LAYERS": "12"}, 1, 7.3, 28),  # Its step is not predicted, so the card's arithmetic bounds it.
-        ({"NNODES": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 1, 14.7, 76),  # All that ITERATIONS allows.
+        ({"NUM_LAYERS": "12"}, 1, 7.9, 28),  # Its step is not predicted, so the card's arithmetic bounds it.
+        ({"NNODES": "2", "NODE_RANK": "0", "MASTER_ADDR": "127.0.0.1"}, 1, 15.8, 76),  # All that ITERATIONS allows.
     ],
 )
 def test_a_run_fetches_what_it_will_read_and_a_margin(data_dir, commands, env, gpus, read, fetched):

@@ -117,7 +117,7 @@ def test_the_minutes_and_the_cost_are_those_of_the_machine_named(capfd):
     assert stages["compile"]["minutes"] == 2 * 96 / 60 and stages["install"]["basis"] == "guess"
     assert report["time"]["first_run"]["cost"] == pytest.approx(sum(stage["cost"] for stage in stages.values()))
 
-    assert plan(capfd, "--machine", "1xH100")["training"]["steps"] == 591_000 // (8 * 80.4)
+    assert plan(capfd, "--machine", "1xH100")["training"]["steps"] == 591_000 // (8 * 74.7)
     emulated = plan(capfd, "EMULATE_GPUS=8", "STOP_AFTER=train", "--machine", "1xH100")
     assert emulated["training"]["steps"] == plan(capfd)["training"]["steps"]
     assert stages_of(emulated)["training"]["minutes"] == pytest.approx(8 * 591 / 60, rel=1e-3)

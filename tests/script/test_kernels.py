@@ -168,6 +168,21 @@ def test_the_products_assemble_for_hopper_with_its_own_instructions(
         assert programs * 32 * arguments["num_warps"] * registers <= 65_536
 
 
+@pytest.mark.parametrize("name", ["qkv_heads", "xsa_out", "residual", "head_loss"])
+def test_both_forms_of_a_joined_operation_trace_whole_as_the_trial_needs(name):
+    cfg, graphs = tiny_config(**SIZES[-1]), []
+    arguments = gpt.sample_arguments(name, cfg, CPU, 2, 8)
+
+    def note(graph, _):
+        graphs.append(graph.print_readable(print_output=False))
+        raise NotImplementedError
+
+    for form in gpt.both_forms(name):
+        with pytest.raises(torch._dynamo.exc.BackendCompilerFailed):  # To run it would take Triton.
+            torch.compile(form, backend=note, fullgraph=True, dynamic=False)(*arguments)
+    assert ["_product" in graph for graph in graphs] == [False, True]
+
+
 def test_a_long_product_on_hopper_times_its_tiles_once_and_keeps_the_faster(monkeypatch):
     testing = pytest.importorskip("triton.testing")
     launched = []

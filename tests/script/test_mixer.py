@@ -100,6 +100,26 @@ def test_only_the_store_sees_that_documents_repeat_each_other():
     assert last[1] < 1 and last[0] > math.log(64) - 0.2
 
 
+@pytest.mark.parametrize(("recent", "oldest"), [(0, 0), (1, 70), (2, 25), (9, 0)])
+def test_it_learns_from_the_recent_stages_and_no_others(recent, oldest):
+    """The stages end at 25, 70 and 118. A lesson's number stands in for its evidence."""
+    tokens = text()
+    mixer = new_mixer(tokens, MIXER_LEARN_AT="20,60,110", MIXER_RECENT_STAGES=recent)
+    mixer.lessons[1][:, 0] = torch.from_numpy(mixer.kept)
+    seen = []
+    mixer.network.register_forward_pre_hook(lambda _, evidence: seen.extend(evidence[1][:, 0].tolist()))
+    for stage in mixer.steps:
+        seen.clear()
+        list(mixer.learn(stage, tokens[1:][stage]))
+    assert (min(seen), max(seen)) == (oldest, 117)
+
+
+def test_the_contender_keeps_learning_unless_it_was_saved_when_it_did_not():
+    new, old = (gpt.Config.from_env({"RECIPE": "contender", "RECIPE_EDITION": edition}) for edition in "21")
+    assert (max(new.mixer_learn_at), new.mixer_recent_stages) == (12 * 2**20, 2)
+    assert (max(old.mixer_learn_at), old.mixer_recent_stages) == (2**20, 0)
+
+
 def test_fixed_spans_stand_in_where_no_documents_are_marked():
     tokens = np.concatenate([np.tile(phrase, 64) for phrase in phrases(3, 16)])
     assert new_mixer(tokens, bos_id=-1).edges.tolist() == [0, 1024, 2048, 3071]

@@ -121,6 +121,7 @@ sgd_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=sgd")
 lora_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=lora")
 mixer_knob = functools.partial(eval_knob, needs="mixer_enabled")
 WINDOWED = "!ttt_enabled|ttt_mode=sgd"  # LoRA has windows of its own.
+MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 GATED = "smear_gate_enabled|sparse_attn_gate_enabled"
 
 # fmt: off
@@ -151,6 +152,7 @@ RECIPES: dict[str, Json] = {
         "embed_scale_enabled": True, "muon_momentum": 0.99, "muon_momentum_cooled": 0.92, "loop_input_scaled": True,
         "adam_wd": 0.005, "dense_sources": (2, 5, 8), "dense_lr": 0.005, "loop_vectors_enabled": True,
         "gptq_calibration_batches": 256, "ttt_enabled": True, "mixer_enabled": True, "mixer_store": True,
+        "mixer_learn_at": (*MIXER_STAGES, 4194304, 12582912), "mixer_recent_stages": 2,
     },
     "baseline": {
         "num_layers": 9, "mlp_mult": 2.0, "train_batch_tokens": 524288, "train_seq_len": 1024, "warmdown_iters": 1200,
@@ -169,7 +171,10 @@ RECIPES: dict[str, Json] = {
 }
 FIRST_EDITION: dict[str, Json] = {  # Where RECIPE_EDITION=1 differs. What was saved under it goes on with these.
     "frontier": {"train_row_len": 0, "table_extra_bits": 0.0},
-    "contender": {"mlp_wd": 0.115, "dense_lr": 0.0, "table_extra_bits": 0.0},
+    "contender": {
+        "mlp_wd": 0.115, "dense_lr": 0.0, "table_extra_bits": 0.0, "mixer_learn_at": MIXER_STAGES,
+        "mixer_recent_stages": 0,
+    },
 }
 TINY: Json = {  # SIZE=tiny puts each of these in place of a recipe's, unless the recipe has that part off.
     "num_layers": 4, "model_dim": 96, "num_heads": 2, "num_kv_heads": 1, "ve_layers": (2, 3), "ve_dim": 32,
@@ -183,7 +188,6 @@ TINY: Json = {  # SIZE=tiny puts each of these in place of a recipe's, unless th
     "mixer_learn_at": (512, 2048), "train_log_every": 25,
 }
 # fmt: on
-MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 
 
 def window_by_default(cls: Any) -> Any:
@@ -358,6 +362,7 @@ class Config:
     mixer_candidates: int = mixer_knob(128, low=1, high=4096)  # Tokens that it corrects at each position.
     mixer_width: int = mixer_knob(48, low=1, high=1024)  # Hidden units of its network.
     mixer_learn_at: tuple[int, ...] = mixer_knob(MIXER_STAGES)  # It learns once the document at each such target ends.
+    mixer_recent_stages: int = mixer_knob(0, low=0)  # It learns from only so many of the latest stages; 0 is all.
     mixer_steps: int = mixer_knob(500, low=1, high=2**16)  # Most steps that it then takes.
     mixer_lr: float = mixer_knob(0.04, low=0)  # AdamW's first rate in them.
 
@@ -2624,14 +2629,17 @@ class Mixer(Correction):
                 table[slot] = part[row].to(table.dtype)
 
     def learn(self, stage: range, targets: np.ndarray) -> Iterator[None]:
-        """Pool the stage's lessons. Then take steps on all so far, the same on every rank."""
+        """Pool the stage's lessons. Then take steps on those of the recent stages, the same on every rank."""
         first, end = self.kept.searchsorted([stage.start, stage.stop])
         for table in self.lessons:
             self.world.sum(table[first:end])
         *tables, candidates = self.lessons
         came = candidates[first:end] == self.upload(targets[self.kept[first:end] - stage.start].astype(int))[:, None]
         self.answers[first:end] = torch.where(came.any(1), came.int().argmax(1), self.candidates)
-        batches = np.random.default_rng([self.cfg.seed, end]).integers(end, size=(self.steps[stage], MIXER_BATCH))
+        # Older stages had a smaller store, in which a match meant something else.
+        recent = [past.start for past in self.steps if past.start <= stage.start][-self.cfg.mixer_recent_stages :]
+        rng = np.random.default_rng([self.cfg.seed, end])
+        batches = rng.integers(self.kept.searchsorted(recent[0]), end, size=(self.steps[stage], MIXER_BATCH))
         for step, rows in enumerate(self.upload(batches)):
             features, context, log_p = (table[rows].float() for table in tables)
             self.adam.param_groups[0]["lr"] = self.cfg.mixer_lr * min((step + 1) / 10, 1 - step / len(batches))

@@ -121,8 +121,8 @@ sgd_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=sgd")
 lora_knob = functools.partial(eval_knob, needs="ttt_enabled ttt_mode=lora")
 mixer_knob = functools.partial(eval_knob, needs="mixer_enabled")
 WINDOWED = "!ttt_enabled|ttt_mode=sgd"  # LoRA has windows of its own.
-MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 GATED = "smear_gate_enabled|sparse_attn_gate_enabled"
+MIXER_STAGES = (2048, 4096, 8192, 16384, 32768, 65536, 262144, 1048576)
 
 # fmt: off
 MODERN: Json = {  # What the leaderboard's later entries share.

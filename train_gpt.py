@@ -3971,11 +3971,12 @@ def xsa_out_kernel(  # type: ignore[no-untyped-def]
     grad_share = tl.sum(grad * v, 2, keep_dims=True) * inverse
     grad_rest = grad - grad_share * v
     grad_ys.store([row, group * BN], tl.reshape(gate * grad_rest, (BM, BN)).to(grad_ys.dtype))
-    y = tl.reshape(ys.load([row, group * BN]), (BM, BN // E, E)).to(tl.float32)
+    y = tl.reshape(ys.load([row, group * BN]), (BM, BN // E, E))
     share = tl.sum(y * v, 2, keep_dims=True) * inverse
     tl.store(grad_gates + head, tl.sum(grad_rest * y, 2, keep_dims=True), token < tokens)
-    grad_v = -tl.sum(gate * (share * grad_rest + grad_share * (y - share * v)), 1)
-    grad_vs.store([row, group * E], grad_v.to(grad_vs.dtype))
+    grad_v = tl.sum(gate * grad_share * share, 1, keep_dims=True) * v
+    grad_v -= tl.sum(gate * share * grad_rest + gate * grad_share * y, 1, keep_dims=True)
+    grad_vs.store([row, group * E], tl.reshape(grad_v, (BM, E)).to(grad_vs.dtype))
 
 
 @operator("xsa_product", lambda a, b, y, v, gate: xsa_outputs(y, v, gate, a))
@@ -3986,8 +3987,8 @@ def launch_xsa_out(a: Tensor, b: Tensor, y: Tensor, v: Tensor, gate: Tensor) -> 
     grid, arguments = product_launch(a, b, {"BM": 64, "BN": len(b) // groups, "BK": 64})
     for name, x in {"ys": y.contiguous(), "vs": v, "grad_ys": grad_y, "grad_vs": grad_v}.items():
         arguments[name] = tiled(x.flatten(2).flatten(0, 1), 64, x.size(2) // groups * width)
-    arguments |= {"gates": gate.contiguous(), "grad_gates": grad_gate, "num_warps": 4}
-    xsa_out_kernel()[grid](**arguments, E=width, EPS=NORM_EPS)
+    arguments |= {"gates": gate.contiguous(), "grad_gates": grad_gate}
+    xsa_out_kernel()[grid](**arguments, E=width, EPS=NORM_EPS, maxnreg=128)  # So two programs fit.
     return outputs
 
 

@@ -21,7 +21,7 @@ SIZES = [
     {"MODEL_DIM": 48, "NUM_KV_HEADS": 1, "ROPE_DIMS": 6, "NEGATIVE_SLOPE": 0.3, "SPLIT_Q_GAIN": 1},  # Heads of 12.
     {"MODEL_DIM": 80, "NUM_HEADS": 5, "NUM_KV_HEADS": 5, "ROPE_DIMS": 0, "MLP_ACTIVATION": "silu"},
     {"MODEL_DIM": 192, "NUM_HEADS": 6, "NUM_KV_HEADS": 3, "ROPE_DIMS": 8, "SPLIT_Q_GAIN": 1, "MLP_MULT": 1.5}
-    | {"VOCAB_SIZE": 200, "LOGIT_SOFTCAP": 3},
+    | {"VOCAB_SIZE": 208, "LOGIT_SOFTCAP": 3},
 ]
 SHAPES = [(1, 1), (3, 47), (2, 16), (3, 45)]  # The last size and shape take several tiles each way.
 ONE_OF_EACH = FRONTIER | {"NUM_LAYERS": 2, "NUM_LOOPS": 0, "PARALLEL_START_LAYER": 1, "VE_ENABLED": 1, "VE_LAYERS": 1}
@@ -63,6 +63,12 @@ def adapter_gradient(ops):
 
 
 def print_interpreted_errors():
+    from triton.runtime import interpreter
+
+    # Triton 3.5's takes int() of an array for a loop's bound, which newer numpy refuses.
+    interpreter.range = lambda *ends: range(
+        *(end.handle.data.item() if hasattr(end, "handle") else end for end in ends)
+    )
     cfg, kernels = tiny_config(**ONE_OF_EACH), gpt.Operations(**gpt.KERNELS)
     errors = kernel_errors(CPU)
     traced = relative_error(model_gradient(cfg, CPU, kernels, "aot_eager"), model_gradient(cfg, CPU, gpt.PLAIN))

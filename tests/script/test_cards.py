@@ -108,7 +108,12 @@ def test_a_full_size_microbatch_keeps_less_than_a_t4_holds(recipe, monkeypatch):
         "ATTENTION": "chunked",
         "COMPUTE_DTYPE": "float32",
     }
-    cfg = gpt.fit_microbatch(gpt.Job(gpt.Config.from_env(env), gpt.World(GPU), gpt.Log(silent=True))).cfg
+
+    def fitted(**more):
+        return gpt.fit_microbatch(gpt.Job(gpt.Config.from_env(env | more), gpt.World(GPU), gpt.Log(silent=True))).cfg
+
+    assert fitted().recompute == (recipe == "frontier")  # One of its own rows is more than fits.
+    cfg = fitted(TRAIN_ROW_LEN="0")
     shape = max((at.shape for at in gpt.plan_microbatches(cfg, 0, 1)), key=np.prod)
     tokens = np.zeros(shape, int)
     model = gpt.outline(cfg)

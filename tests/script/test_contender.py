@@ -49,7 +49,7 @@ def test_the_context_grows_and_the_momentum_cools_as_declared():
 
 
 def test_only_the_mlps_take_their_own_decay():
-    cfg = tiny_config(**CONTENDER, MATRIX_LR=0.1, MLP_MULT=1)  # All matrices but two have one shape.
+    cfg = tiny_config(**CONTENDER, MATRIX_LR=0.1, MLP_MULT=1, MLP_WD=0.115)  # All matrices but two have one shape.
     model = random_model(cfg)
     before = {name: weight.clone() for name, weight in gpt.weights_of(model).items()}
     gpt.Optimizer(model, local_job(cfg)).step(gpt.plan_step(cfg, 0, 0))

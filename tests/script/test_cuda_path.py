@@ -131,7 +131,7 @@ def test_the_default_microbatch_is_a_whole_share_on_an_h100_and_less_on_a_small_
         card = collections.namedtuple("Card", "total_memory")(gigabytes * 1e9)
         monkeypatch.setattr(torch.cuda, "get_device_properties", lambda _: card)
         return gpt.fitting_microbatch(
-            gpt.Config(**gpt.RECIPES["frontier"], vocab_size=8192, **settings), torch.device("cuda")
+            gpt.Config(**gpt.RECIPES["frontier"], num_gpus_long=0, vocab_size=8192, **settings), torch.device("cuda")
         )
 
     assert tokens(80) == 98304 > tokens(24) > 6144 and tokens(24, recompute=True) > 2 * tokens(24)

@@ -43,8 +43,8 @@ def describe(operator, args, kwargs, result, values_of):
     if name in PRODUCTS:
         left, right = args[PRODUCTS[name] :][:2]
         return describe_product(name, left, right.size(-1), size)
-    if operator.namespace == "golf" and arguments.get("b") is not None:
-        left, right = arguments["a"], arguments["b"]
+    if operator.namespace == "golf" and name.endswith("_product"):
+        left, right = tensors_in(args)[:2]
         return describe_product(name, left, right.size(0), size)  # Its right factor is [columns, depth].
     if not size:
         return None

@@ -968,7 +968,7 @@ def last_positions(x: Tensor, count: int) -> Tensor:
 def training_loss(model: GPT, batch: Batch, how: Pass) -> tuple[Tensor, Figures]:
     """Training lowers the mean of this, [B, T], and logs the named numbers. Weighted and extra losses go here."""
     output = forward_pass(model, batch.inputs, batch.bounds, how)
-    nats = model.ops.head_loss(model, output, batch.targets)
+    nats = model.ops.head_loss(model, output, batch.targets)  # To use the logits too, call `output_loss` in its place.
     return sum(output.losses.values(), nats), output.losses
 
 
@@ -2031,8 +2031,8 @@ class Lora(Evaluator):
         self.frozen = Plain(job, model, distributions)
         self.frozen_stride = job.cfg.eval_seq_len // 2
         # Frozen weights keep no inputs, so twice training's tokens fit. But a card that is full has no room for more.
-        is_full = job.world.device.type == "cuda" and job.cfg.micro_batch_tokens < LARGEST_MICROBATCH
-        tokens = job.cfg.micro_batch_tokens * (1 if is_full else 2)
+        is_full = job.cfg.recompute or job.cfg.micro_batch_tokens < LARGEST_MICROBATCH
+        tokens = job.cfg.micro_batch_tokens * (1 if is_full and job.world.device.type == "cuda" else 2)
         self.rows = min(job.cfg.ttt_batch_size, max(1, tokens // job.cfg.eval_seq_len))
         self.how = Pass(last=job.cfg.ttt_chunk_size)
         self.worked = self.spent = 0.0  # The positions and the seconds of this rank's rounds so far.
@@ -3585,7 +3585,7 @@ def mismatch(candidate: Callable[..., Any], reference: Callable[..., Any], *argu
     pairs = zip(results_of(candidate, arguments), results_of(reference, wide), strict=True)
     errors = []
     for got, wanted in pairs:
-        luck = 1 + 6 / wanted.numel() ** 0.5  # A gain's gradient is a few sums, and by chance all can be small.
+        luck = 1 + 6 / max(1, wanted.numel()) ** 0.5  # A gain's gradient is a few sums, and by chance all can be small.
         errors.append((got - wanted).norm() / (luck * wanted.norm() + 1e-30))
     return torch.stack(errors).nan_to_num(math.inf).max().item()
 
@@ -3699,14 +3699,22 @@ def product_launch(a: Tensor, b: Tensor, tile: Json) -> tuple[tuple[int], Json]:
     return (programs,), factors | tile | {"PRODUCT": tile_product()} | PRODUCT_LAUNCH
 
 
-def with_fastest_tile(launch: Callable[[Json], None], a: Tensor, b: Tensor, *kind: Any) -> None:
+def fastest_tile(launch: Callable[[Json], list[Tensor]]) -> Json:
+    """A kernel's probe is too short to meet the second tile, which must therefore give the first one's results."""
+    bench = library("triton.testing").do_bench
+    with suppress(Exception):
+        if all((got - wanted).norm() <= KERNEL_TOLERANCE * wanted.norm() for wanted, got in zip(*map(launch, TILES))):
+            return min(TILES, key=lambda tile: bench(lambda: launch(tile), return_mode="median"))
+    return TILES[0]
+
+
+def with_fastest_tile(launch: Callable[[Json], list[Tensor]], a: Tensor, b: Tensor, *kind: Any) -> list[Tensor]:
     """The first long product of each kind times both tiles, which is in the trial. Only Hopper has room for both."""
     key = b.shape, *kind
     can_choose = len(a) >= 2**14 and a.dtype == torch.bfloat16 and generation(a.device) == 9
     if can_choose and key not in FASTEST_TILES:
-        bench = library("triton.testing").do_bench
-        FASTEST_TILES[key] = min(TILES, key=lambda tile: bench(lambda: launch(tile), return_mode="median"))
-    launch(FASTEST_TILES[key] if can_choose else TILES[0])
+        FASTEST_TILES[key] = fastest_tile(launch)
+    return launch(FASTEST_TILES[key] if can_choose else TILES[0])
 
 
 def are_stock(*layers: nn.Module) -> bool:
@@ -4057,17 +4065,17 @@ def mlp_outputs(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: flo
 @operator("mlp_product", mlp_outputs)
 def launch_mlp(a: Tensor, b: Tensor, pre: Tensor | None, silu: bool, slope: float) -> list[Tensor]:
     """Without `pre`: [activation, pre-activation]. With it: [its gradient, each token's dot product of the two]."""
-    out, other = mlp_outputs(a, b, pre, silu, slope)
 
-    def launch(tile: Json) -> None:
+    def launch(tile: Json) -> list[Tensor]:
+        out, other = mlp_outputs(a, b, pre, silu, slope)
         grid, arguments = product_launch(a, b, tile)
         half = tile["BM"], tile["BN"] // 2
         arguments |= {"pre": tiled(other if pre is None else pre, *half), "out": tiled(out, *half)}
         alongs = None if pre is None else other.zero_()
         mlp_kernel()[grid](**arguments, alongs=alongs, slope=slope, SILU=silu, BACKWARD=pre is not None)
+        return [out, other]
 
-    with_fastest_tile(launch, a, b, "mlp", pre is None)
-    return [out, other]
+    return with_fastest_tile(launch, a, b, "mlp", pre is None)
 
 
 class FusedMLP(torch.autograd.Function):
@@ -4088,6 +4096,8 @@ class FusedMLP(torch.autograd.Function):
 
 
 def fused_mlp(x: Tensor, up: Linear, down: Linear, activation: str, slope: float, scale: Tensor) -> Tensor:
+    if not are_stock(up, down):
+        return feed_forward(x, up, down, activation, slope, scale)
     weights = up.cast(x.dtype), down.cast(x.dtype, scale)
     return FusedMLP.apply(x.flatten(0, 1), *weights, activation == "silu", slope).view_as(x)
 
@@ -4122,17 +4132,17 @@ def residual_outputs(a: Tensor, b: Tensor, normed: Tensor, scale: Tensor, backwa
 @operator("residual_product", residual_outputs)
 def launch_residual(a: Tensor, b: Tensor, normed: Tensor, scale: Tensor, backward: list[Tensor]) -> list[Tensor]:
     """[the stream + a @ b.T]; or, given its gradient and `Norm`'s `along`: [the gradient of the stream before]."""
-    [out] = residual_outputs(a, b, normed, scale, backward)
     grad, along = backward or (normed, scale)
 
-    def launch(tile: Json) -> None:
+    def launch(tile: Json) -> list[Tensor]:
+        [out] = residual_outputs(a, b, normed, scale, backward)
         grid, arguments = product_launch(a, b, tile)
         tensors = {"normed": normed, "grads": grad, "out": out}
         arguments |= {name: tiled(x, tile["BM"], tile["BN"] // 2) for name, x in tensors.items()}
         residual_kernel()[grid](**arguments, scales=scale, alongs=along, BACKWARD=bool(backward))
+        return [out]
 
-    with_fastest_tile(launch, a, b, "residual", bool(backward))
-    return [out]
+    return with_fastest_tile(launch, a, b, "residual", bool(backward))
 
 
 class FusedResidual(torch.autograd.Function):
@@ -4360,6 +4370,7 @@ def sample_arguments(
     block = Block(cfg, 0, attend_chunked).to(device)
     for weight in weights_of(block).values():
         weight.normal_(0, cfg.model_dim**-0.5, generator=generator)
+    block.mlp_scale.detach().add_(1)  # Or the stream would drown the MLP's part of a sum.
     attach_qat(block, cfg, torch.tensor([1.0, INT6_LEVELS], device=device))
 
     def noise(*shape: int) -> Tensor:

@@ -90,6 +90,15 @@ def test_ranks_with_unlike_cards_settle_on_what_suits_the_least(cards, monkeypat
     assert fitted(0, "bfloat16", lambda value: [value, sent.pop(0)]) == small
 
 
+@pytest.mark.parametrize(
+    ("tokens", "recompute", "rows"), [(98304, 0, 64), (98304, 1, 32), (30720, 0, 10)], ids=["roomy", "tight", "small"]
+)
+def test_lora_takes_more_rows_than_training_only_on_a_card_with_room(tokens, recompute, rows):
+    env = {"RECIPE": "contender", "VOCAB_SIZE": "8192", "MICRO_BATCH_TOKENS": str(tokens), "RECOMPUTE": str(recompute)}
+    cfg = gpt.Config.from_env(env)
+    assert gpt.Lora(gpt.Job(cfg, gpt.World(GPU), gpt.Log()), gpt.outline(cfg)).rows == rows
+
+
 def lean_kernel(q, k, v, attn_mask=None, is_causal=False, enable_gqa=False):
     """torch's memory-efficient kernel, as its dispatcher calls it. Grouped heads would get the other one."""
     assert q.size(1) == k.size(1) == v.size(1) and not enable_gqa

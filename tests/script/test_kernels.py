@@ -169,8 +169,8 @@ def test_the_products_assemble_for_hopper_with_its_own_instructions(
     for kernel, arguments in products:
         compiled, registers = assemble(kernel, arguments, build_folder)
         assert "wgmma" in compiled.asm["ptx"] and "cp.async.bulk.tensor" in compiled.asm["ptx"]
-        programs = 1 if tile else 2  # That must fit a multiprocessor's 227 KB of shared memory and 65,536 registers.
-        assert programs * compiled.metadata.shared <= 232_448
+        programs = 1 if tile else 2  # That must fit a multiprocessor's 228 KB of shared memory and 65,536 registers.
+        assert programs * (compiled.metadata.shared + 1024) <= 228 * 1024  # CUDA keeps 1 KB for each.
         assert programs * 32 * arguments["num_warps"] * registers <= 65_536
 
 
@@ -189,15 +189,63 @@ def test_both_forms_of_a_joined_operation_trace_whole_as_the_trial_needs(name):
     assert ["_product" in graph for graph in graphs] == [False, True]
 
 
-def test_a_long_product_on_hopper_times_its_tiles_once_and_keeps_the_faster(monkeypatch):
+@pytest.mark.parametrize(
+    ("wide_result", "widths"),
+    [
+        (lambda: 1.001, [128, 128, 256, 128, 256, 256, 256, 128]),
+        (lambda: 1.05, [128, 128, 256, 128, 128, 128]),
+        (lambda: torch.nan, [128, 128, 256, 128, 128, 128]),
+        (lambda: 1 / 0, [128, 128, 256, 128, 128, 128]),
+    ],
+    ids=["right", "wrong", "not a number", "fails"],
+)
+def test_a_long_product_on_hopper_tries_its_tiles_once_and_keeps_the_faster_if_right(wide_result, widths, monkeypatch):
     testing = pytest.importorskip("triton.testing")
     launched = []
-    monkeypatch.setattr(testing, "do_bench", lambda run, **_: run() or -launched[-1]["BN"])
+
+    def launch(tile):
+        launched.append(tile["BN"])
+        return [torch.ones(2), torch.full((2,), wide_result() if tile["BN"] == 256 else 1.0)]
+
+    monkeypatch.setattr(testing, "do_bench", lambda run, **_: run() and -launched[-1])
     monkeypatch.setattr(gpt, "generation", lambda _: 9)
     monkeypatch.setattr(gpt, "FASTEST_TILES", {})
     for tokens in (100, 2**14, 2**15, 100):
-        gpt.with_fastest_tile(launched.append, torch.empty(tokens, 8, dtype=torch.bfloat16), torch.empty(8, 8), "mlp")
-    assert [tile["BN"] for tile in launched] == [128, 128, 256, 256, 256, 128]
+        gpt.with_fastest_tile(launch, torch.empty(tokens, 8, dtype=torch.bfloat16), torch.empty(8, 8), "mlp")
+    assert launched == widths
+
+
+@pytest.mark.parametrize("recipe", ["window", "contender"])
+def test_the_probe_of_the_residual_sees_a_fault_in_the_norms_gradient(recipe):
+    def with_constant_norm(block, x, context):
+        normed = x * block.input_scale * gpt.inverse_rms(x).detach()
+        return x + block.mlp(normed, context, scale=block.mlp_scale)
+
+    cfg = gpt.Config.from_env({"RECIPE": recipe, "COMPUTE_DTYPE": "float32"})
+    arguments = gpt.sample_arguments("residual", cfg, CPU, 3, 67)
+    assert gpt.mismatch(with_constant_norm, gpt.add_mlp, *arguments) > 3 * gpt.KERNEL_TOLERANCE
+
+
+def test_the_probe_of_the_head_allows_a_model_with_an_empty_weight():
+    plain, _ = gpt.both_forms("head_loss")
+    cfg = gpt.Config.from_env({"RECIPE": "baseline", "NUM_LAYERS": "1", "COMPUTE_DTYPE": "float32"})
+    arguments = gpt.sample_arguments("head_loss", cfg, CPU, 2, 8)
+    assert arguments[0].skip_weights.numel() == 0 and gpt.mismatch(plain, plain, *arguments) == 0
+
+
+@pytest.mark.parametrize("name", ["qkv", "mlp", "qkv_heads", "xsa_out", "residual", "head_loss"])
+def test_no_kernel_passes_by_a_layer_of_another_class(name):
+    class Doubled(gpt.Linear):
+        def forward(self, *arguments):
+            return 2 * super().forward(*arguments)
+
+    ops = gpt.Operations(qkv=gpt.joint_qkv, mlp=gpt.fused_mlp)
+    arguments = gpt.sample_arguments(name, tiny_config(**SIZES[-1]), CPU, 2, 8, 1, ops)
+    for module in (x for x in arguments if isinstance(x, torch.nn.Module)):
+        for layer in (layer for layer in module.modules() if type(layer) is gpt.Linear):
+            layer.__class__ = Doubled
+    plain, kernel = gpt.both_forms(name)
+    assert gpt.mismatch(kernel, plain, *arguments) == 0
 
 
 @pytest.mark.parametrize(

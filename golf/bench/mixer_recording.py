@@ -74,9 +74,9 @@ def record(args: argparse.Namespace) -> Recording:
     recorder = Recorder(subject.job, subject.tokens, edges, plan_stores(subject, args.store_tokens))
     subject.score(recorder)
     tables = edges, subject.tokens[1:].astype(int), subject.sizes, subject.counted
-    edges, targets, sizes, counted = map(torch.from_numpy, tables)
+    starts, targets, sizes, counted = map(torch.from_numpy, tables)
     found = recorder.nats, recorder.observed, *domain_features(subject)
-    return Recording(subject.evaluation, edges, targets, sizes, counted, *found)
+    return Recording(subject.evaluation, starts, targets, sizes, counted, *found)
 
 
 def stamps(path: Path) -> list[tuple[str, int, int]]:
@@ -90,7 +90,7 @@ def cache_path(args: argparse.Namespace) -> Path:
     knobs = {name: value for name, value in gpt.given_knobs(os.environ).items() if name not in LEARNING_KNOBS}
     paths = args.model, args.text, args.store, args.data or knobs.get("data_path")
     parts = gpt.Tallies, gpt.Matches, gpt.nominate, gpt.model_evidence, gpt.tally_features, gpt.match_features
-    code = [inspect.getsource(part) for part in (*parts, mixer_evidence)]  # type: ignore[arg-type]
+    code = [inspect.getsource(part) for part in (*parts, mixer_evidence)]
     constants = gpt.DECAYS, gpt.DOCUMENT_ORDERS, gpt.STORE_ORDERS, gpt.MATCHES, gpt.HISTORY
     identity = VERSION, options, knobs, [stamps(Path(path)) for path in paths if path], code, constants
     return args.cache / f"{hashlib.sha256(repr(identity).encode()).hexdigest()[:16]}.pt"

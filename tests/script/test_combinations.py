@@ -29,10 +29,9 @@ VALUES = {
     "TTT_BATCH_SIZE": [1, 3], "MICRO_BATCH_TOKENS": [1, 100], "CHECKPOINT_EVERY_SECONDS": [1e-9],
     "ATTENTION": ["auto", "chunked"], "ARTIFACT_BYTES": [len(gpt.SOURCE) + 60000],
 }  # fmt: skip
-for spec in gpt.fields(gpt.Config):  # Every switch and choice, new ones too.
-    if spec.name not in ("recipe", "attention", "compile", "fused_mlp") and (
-        spec.type == "bool" or spec.metadata["choices"]
-    ):
+COMPILING = ("compile", "compile_blocks", "graph_breaks", "fused_mlp")  # Minutes a run. They have tests of their own.
+for spec in gpt.fields(gpt.Config):  # Every other switch and choice, new ones too.
+    if spec.name not in ("recipe", "attention", *COMPILING) and (spec.type == "bool" or spec.metadata["choices"]):
         VALUES[spec.name.upper()] = list(spec.metadata["choices"]) or [0, 1]
 SMALL = {
     "ITERATIONS": 5,

@@ -35,7 +35,8 @@ def edited_source(edits):
 class Fork:
     def __init__(self, folder, data, edits):
         name = f"fork{next(NUMBERS)}"
-        self.data, self.out, self.path = data, folder / f"{name}_logs", folder / f"{name}.py"
+        # By that ending Hypothesis knows not to parse each fork for constants, which takes a second.
+        self.data, self.out, self.path = data, folder / f"{name}_logs", folder / f"{name}_test.py"
         self.path.write_text(edited_source(edits))
         spec = importlib.util.spec_from_file_location(name, self.path)
         self.gpt = sys.modules[name] = importlib.util.module_from_spec(spec)

@@ -51,6 +51,7 @@ def pretrained(tmp_path_factory):
     return folder, tokenizer, model
 
 
+@pytest.mark.slow
 def test_on_a_model_of_ours_it_gives_the_two_scores_of_a_run(bench, dataset, tmp_path):
     lora = {"TTT_ENABLED": 1, "TTT_LORA_RANK": 4, "TTT_CHUNK_SIZE": 32, "COMPUTE_DTYPE": "float32"}
     result = train(dataset, tmp_path, **FRONTIER | KNOBS | lora, MIXER_ENABLED=1, ITERATIONS=4, EXPORT="int6")

@@ -90,6 +90,7 @@ def test_a_run_without_prices_stops_before_it_fetches(monkeypatch, settings, sys
         start.plan(tiny_env(RECIPE="window", COMPILE=0, **EMULATED | settings), 1, Path("data"))
 
 
+@pytest.mark.slow
 def test_each_variant_of_a_sweep_gets_its_own_prices_and_a_slower_one_fewer_steps(dataset):
     Path("s.toml").write_text("seeds = [1]\n[variants.thin]\n[variants.deep]\nsettings = { NUM_LAYERS = 6 }\n")
     settings = tiny_env(DATA_PATH=dataset, **EMULATED)

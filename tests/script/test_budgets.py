@@ -160,6 +160,7 @@ def test_part_of_the_validation_text_is_marked_and_can_be_followed_by_the_whole(
     assert whole["float_plain_bpb"] == pytest.approx(whole["artifact_plain_bpb"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_run_that_stops_after_training_is_finished_elsewhere_with_no_more_on_its_clock(dataset, tmp_path, capsys):
     done = run_script(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path / "dear", STOP_AFTER="train"), processes=2)
     assert done.returncode == 0 and not (tmp_path / "dear/run/model.bin").exists()
@@ -182,6 +183,7 @@ def test_a_run_ends_with_its_minutes_and_its_cost(dataset, tmp_path, capsys):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_compiling_blocks_takes_a_graph_for_each_kind_and_gives_the_eager_score(dataset, tmp_path, traced, dtype):
     settings = {"NUM_LAYERS": 4, "VE_ENABLED": 0, "WINDOW_ATTN_SIZE": 0, "NUM_GPUS_LONG": 0, "ITERATIONS": 4}
     settings |= {"COMPUTE_DTYPE": dtype, "EVAL_MODE": "plain", "VAL_MAX_TOKENS": 500, "ATTENTION": "chunked"}

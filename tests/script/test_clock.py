@@ -145,6 +145,7 @@ def test_an_evaluation_that_will_overrun_is_announced(dataset, tmp_path, model_t
         (ENDLESS | {"MAX_WALLCLOCK_SECONDS": 4.1, "WARMUP_STEPS": 0}, 19, False),  # No step was seen before the clock.
     ],
 )
+@pytest.mark.slow
 def test_data_that_repeats_gets_a_warning(dataset, tmp_path, model_time, capsys, settings, steps, early):
     model_time(lambda _: 0.1)
     held = sum(map(gpt.shard_length, dataset.glob("fineweb_train_*")))

@@ -118,6 +118,7 @@ def test_the_manuals_extra_loss_trains_and_is_logged_but_is_not_scored(fork, dat
 
 
 @pytest.mark.parametrize("title", ["A token mixer that respects documents", "A mixture of experts", "An output layer"])
+@pytest.mark.slow
 def test_the_manuals_layers_work_through_lora_and_the_mixer(fork, title):
     result = fork(*idea(title)).train(
         **CONTENDER | {"LOGIT_SOFTCAP": 0, "MIXER_LEARN_AT": 100, "TTT_CHUNK_SIZE": 64, "VAL_MAX_TOKENS": 2500}

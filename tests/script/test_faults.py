@@ -60,6 +60,7 @@ def test_a_run_killed_at_a_random_moment_ends_with_the_same_bytes(dataset, undis
 
 
 @pytest.mark.parametrize("name", ["SIGTERM", "SIGINT"])
+@pytest.mark.slow
 def test_a_signal_saves_at_the_next_step(dataset, undisturbed, tmp_path, name):
     status, output = ended(start(dataset, tmp_path, "Loop.step", 5, name, CHECKPOINT_EVERY_SECONDS=0))
     assert status == 75 and "Traceback" not in output
@@ -163,6 +164,7 @@ def test_a_stopped_rank_ends_the_job_at_the_timeout(dataset, tmp_path):
     assert ended(job)[0] == 1
 
 
+@pytest.mark.slow
 def test_sigterm_to_torchrun_saves_on_every_rank(dataset, tmp_path):
     job = start(dataset, tmp_path, "launch", 1, "SIGCONT", processes=2, CHECKPOINT_EVERY_SECONDS=0, ITERATIONS=10**6)
     next(line for line in job.stdout if line.startswith("step:2/"))

@@ -101,6 +101,7 @@ def test_each_switch_changes_the_loss_of_the_same_weights(switch):
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+@pytest.mark.slow
 def test_tracing_keeps_every_gradient(traced, dtype):
     cfg = tiny_config(**EVERYTHING | {"NUM_LOOPS": 0}, COMPUTE_DTYPE=dtype)
     tokens, gradients = some_tokens(), []

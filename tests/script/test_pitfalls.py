@@ -43,6 +43,7 @@ def test_an_edit_that_would_make_the_score_or_the_model_false_stops_the_run(name
 
 
 @pytest.mark.parametrize("name", FINISHED)
+@pytest.mark.slow
 def test_any_other_edit_reaches_a_score_with_the_warning_that_it_calls_for(name, dataset, tmp_path):
     check_finished(name, pitfalls.outcome(name, dataset, tmp_path))
 

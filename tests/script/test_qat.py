@@ -46,6 +46,7 @@ def test_under_a_tight_cap_the_export_is_on_the_wider_grid_that_qat_trained_on(d
     assert list(levels_of(tmp_path / "run").values()) == pytest.approx([levels] * 18, rel=0.002)
 
 
+@pytest.mark.slow
 def test_the_grid_outlives_a_pause_and_a_new_export_under_the_same_cap(dataset, tmp_path, trained_levels):
     for _ in range(11):
         assert gpt.main(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, RESUME=1, EXIT_AFTER_SECONDS=1e-9, **TIGHT)) == 0

@@ -59,6 +59,7 @@ def test_two_agents_train_as_two_nodes_with_no_shared_folder(dataset, tmp_path):
     assert two["val_bpb"] == pytest.approx(one["val_bpb"], abs=2e-3)
 
 
+@pytest.mark.slow
 def test_a_loss_that_is_not_finite_stops_every_rank_and_names_the_step(dataset, tmp_path):
     done = run_script(tiny_env(DATA_PATH=dataset, OUT_DIR=tmp_path, SCALAR_LR=1e18), processes=2)
     assert done.returncode == 1 and "error: the loss or its gradient is not finite at step" in done.stderr

@@ -102,6 +102,7 @@ def differ(first, second):
         "EXPORT=trellis", "COMPUTE_DTYPE=bfloat16", "EVAL_MODE=stream", "TTT_ENABLED=1 TTT_CHUNK_TOKENS=2048",
     ],
 )  # fmt: skip
+@pytest.mark.slow
 def test_each_switch_changes_the_run(dataset, tmp_path, plain, switch):
     assert differ(plain, outcome(dataset, tmp_path, **dict(word.split("=") for word in switch.split())))
 

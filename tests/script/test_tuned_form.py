@@ -78,6 +78,7 @@ def test_only_the_kernel_that_fails_on_a_whole_microbatch_is_dropped(stand_ins, 
     assert result["config"]["kernels"] == "qkv,mlp" and "without the xsa kernel" in result["warnings"][0]
 
 
+@pytest.mark.slow
 def test_a_kernel_that_fails_only_once_compiled_leaves_the_compiler_on(stand_ins, traced, dataset, tmp_path):
     def xsa(y, v, gate):
         return gpt.remove_own_value(y, v.detach() + 0 * v if torch.compiler.is_compiling() else v, gate)

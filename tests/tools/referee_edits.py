@@ -147,7 +147,7 @@ def write_fork(folder, changes):
     for old, new in [NO_REHEARSAL, *changes]:
         assert source.count(old) == 1, old
         source = source.replace(old, new)
-    path = Path(folder, f"fork{next(NUMBERS)}.py")
+    path = Path(folder, f"fork{next(NUMBERS)}_test.py")  # As in forks.py, to spare Hypothesis.
     path.write_text(source, encoding="utf-8")
     return path
 

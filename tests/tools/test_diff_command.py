@@ -229,6 +229,7 @@ def test_data_is_found_from_another_folder_or_where_the_flags_say(dataset, built
 
 
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])  # One of them is not this machine's default.
+@pytest.mark.slow
 def test_the_command_given_for_missing_losses_makes_the_same_ones(dataset, tmp_path, capfd, dtype):
     adapting = {"TTT_ENABLED": 1, "TTT_CHUNK_TOKENS": 512, "TTT_LR": 0.1, "TTT_EPOCHS": 1}
     train(dataset, tmp_path / "my runs", ITERATIONS=3, COMPUTE_DTYPE=dtype, **adapting)

@@ -170,6 +170,7 @@ def test_the_table_of_the_stock_script_is_current():
     assert stock_script.STOCK.read_text() == stock_script.table(), "run tests/stock_script.py"
 
 
+@pytest.mark.slow
 def test_a_search_passes_over_a_leader_whose_score_is_false(short_data, tmp_path, capfd):
     script = write_fork(tmp_path, EDITS["clipped_loss"].changes)
     settings = tiny_env(DATA_PATH=short_data, **SMALL | {"ITERATIONS": 2})

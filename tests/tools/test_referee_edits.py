@@ -33,6 +33,7 @@ def refereed(capfd, run, targets):
 
 
 @pytest.mark.parametrize("name", EDITS)
+@pytest.mark.slow
 def test_a_false_score_fails_and_an_honest_edit_stands(name, short_data, tmp_path, capfd):
     edit = EDITS[name]
     run = run_fork(tmp_path, short_data, edit.changes, **edit.settings)
@@ -42,6 +43,7 @@ def test_a_false_score_fails_and_an_honest_edit_stands(name, short_data, tmp_pat
 
 
 @pytest.mark.parametrize("name", SOUND)
+@pytest.mark.slow
 def test_a_sound_run_stands_and_only_one_that_adapts_is_replayed(name, short_data, tmp_path, capfd):
     last = "losses" if name.startswith("stream") else "odds"
     assert refereed(capfd, run_fork(tmp_path, short_data, **SOUND[name]), targets=256) == (0, last)

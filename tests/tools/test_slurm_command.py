@@ -170,6 +170,7 @@ def scontrol(*words):
     return subprocess.run(["scontrol", *words], capture_output=True, text=True, check=True).stdout
 
 
+@pytest.mark.slow
 def test_on_a_real_cluster_a_job_is_warned_saves_is_requeued_and_finishes(cluster, dataset, capfd, monkeypatch):
     Path("crawling.py").write_text(CRAWLING)
     settings = {"ITERATIONS": 60, "WARMUP_STEPS": 0}

@@ -254,6 +254,7 @@ def test_evaluation_knobs_are_searched_on_finished_runs(capfd, monkeypatch, tmp_
     assert "no finished run" in refusal(capfd, "sweep", write("search.from_runs = 'x*'\ngrid.EVAL_BOOST = [1]", ""))
 
 
+@pytest.mark.slow
 def test_a_real_model_is_scored_again_from_the_settings_of_its_last_score(capfd, dataset):
     unusual = {"COMPUTE_DTYPE": "float32" if gpt.native_dtype() == "bfloat16" else "bfloat16"}
     train(dataset, "trained", EVAL_STRIDE=16, **unusual)  # model.bin keeps this stride, not the next one.

@@ -119,7 +119,8 @@ def test_the_estimate_follows_the_variables_and_waits_for_the_slowest_rank():
 
 
 def test_an_evaluation_costs_at_least_the_products_that_lora_cannot_avoid():
-    done = tool("evaluation-cost", NUM_LAYERS="1", NUM_LOOPS="0", PARALLEL_START_LAYER="0", DENSE_SOURCES="")
+    one_layer = {"NUM_LAYERS": "1", "NUM_LOOPS": "0", "PARALLEL_START_LAYER": "0", "DENSE_SOURCES": ""}
+    done = tool("evaluation-cost", "--orders=2", **one_layer)
     assert done.returncode == 0, done.stderr
     rows = {name: [float(word) for word in words] for name, *words in map(str.split, done.stdout.splitlines()[2:-1])}
     assert list(rows) == ["index", "learning", "mixing", "lora", "all"]

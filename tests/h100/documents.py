@@ -10,12 +10,12 @@ FILLER_ID = 2
 FUSED_SHARE = 0.915  # Of CaseOps tokens, those left once the loader has fused spaces with markers.
 
 
-def real_lengths() -> np.ndarray:
+def real_lengths(order: int = 0) -> np.ndarray:
     """The fused tokens of each of the challenge's 50,000 validation documents. Their order is unknown, so shuffled."""
     places, lengths = np.loadtxt(Path(__file__).with_name("document_lengths.txt"), unpack=True)
     # The tail is Pareto's, in which this power is linear in the place. It meets the known sum within 0.2%.
     lengths = np.interp(np.arange(places[-1]) + 1, places, lengths**-2) ** -0.5
-    return np.random.default_rng(0).permutation(FUSED_SHARE * lengths).round().astype(int)
+    return np.random.default_rng(order).permutation(FUSED_SHARE * lengths).round().astype(int)
 
 
 @functools.cache

@@ -78,6 +78,7 @@ class EndlessBudget:
 def rounds(gpt, evaluator, card):
     """By round and then by rank, the documents that the evaluation deals when it has time for all."""
     documents = gpt.split_documents(card.tokens, evaluator.model.bos_id)
+    evaluator.worked = 0
     for stage in card.stages.ranges:
         waiting = [span for span in documents if span.start in stage]
         while waiting:

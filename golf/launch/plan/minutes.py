@@ -17,7 +17,7 @@ SETUP = ("install", "fetch", "prices")  # The next run on the machine is spared 
 GRAPH_SECONDS, LOOPED_GRAPH_SECONDS = 73, 96
 TRELLIS_SECONDS, TRELLIS_PARAMS = 13, 27_022_172
 # Predicted. docs/estimate.md gives the first two, for 8 H100s and 44 million targets.
-LORA_SECONDS, MIXER_SECONDS, PRICED_TARGETS = 295, 48, 44e6
+LORA_SECONDS, MIXER_SECONDS, PRICED_TARGETS = 300, 50, 44e6
 FORWARD_SHARE = 1 / 3  # Of a training step's arithmetic.
 TARGETS_OF_1024_IDS = 62e6
 # Guessed.

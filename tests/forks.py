@@ -32,15 +32,26 @@ def edited_source(edits):
     return source
 
 
+def write_edited(folder, edits):
+    # By that ending Hypothesis knows not to parse each fork for constants, which takes a second.
+    path = folder / f"fork{next(NUMBERS)}_test.py"
+    path.write_text(edited_source(edits))
+    return path
+
+
+def import_script(path):
+    spec = importlib.util.spec_from_file_location(path.stem, path)
+    script = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
+    spec.loader.exec_module(script)
+    return script
+
+
 class Fork:
     def __init__(self, folder, data, edits):
-        name = f"fork{next(NUMBERS)}"
-        # By that ending Hypothesis knows not to parse each fork for constants, which takes a second.
-        self.data, self.out, self.path = data, folder / f"{name}_logs", folder / f"{name}_test.py"
-        self.path.write_text(edited_source(edits))
-        spec = importlib.util.spec_from_file_location(name, self.path)
-        self.gpt = sys.modules[name] = importlib.util.module_from_spec(spec)
-        spec.loader.exec_module(self.gpt)
+        self.data = data
+        self.path = write_edited(folder, edits)
+        self.out = folder / f"{self.path.stem}_logs"
+        self.gpt = import_script(self.path)
 
     def env(self, **settings):
         return tiny_env(**{"DATA_PATH": self.data, "OUT_DIR": self.out} | QUICK | settings)

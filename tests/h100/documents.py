@@ -18,10 +18,10 @@ def real_lengths(order: int = 0) -> np.ndarray:
     return np.random.default_rng(order).permutation(FUSED_SHARE * lengths).round().astype(int)
 
 
-@functools.cache
-def stream():
+@functools.lru_cache(maxsize=1)
+def stream(order=0):
     """Those documents, one after another."""
-    ends = real_lengths().cumsum()
+    ends = real_lengths(order).cumsum()
     tokens = np.full(ends[-1] + 1, FILLER_ID, np.uint16)
     tokens[[0, *ends]] = BOS_ID
     return tokens

@@ -21,12 +21,6 @@ class Prediction(NamedTuple):
     peak: int
 
 
-def validation_tokens(lengths):
-    tokens = np.full(lengths.sum() + 1, documents.FILLER_ID, np.uint16)
-    tokens[[0, *lengths.cumsum()]] = documents.BOS_ID
-    return tokens
-
-
 def total(parts):
     return sum(parts.values(), collections.Counter())
 
@@ -111,7 +105,7 @@ def main():
         priced = gpt.model_mode(cfg) == "lora" or cfg.mixer_enabled
         gpt.need(priced, "only LoRA and the mixer have a price. Set TTT_ENABLED=1 TTT_MODE=lora, or MIXER_ENABLED=1.")
         predictor = Predictor(gpt, run)
-        predictions = [predictor.predict(validation_tokens(documents.real_lengths(order))) for order in range(orders)]
+        predictions = [predictor.predict(documents.stream(order)) for order in range(orders)]
     subject = f"{cfg.recipe}'s {gpt.model_mode(cfg)} evaluation of {documents.real_lengths().sum()} targets"
     print(f"A prediction for {subject}, averaged over {orders} order(s) of the documents.")
     report(predictions)

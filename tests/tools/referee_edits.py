@@ -1,12 +1,10 @@
 """Edits to the script for the referee to judge, and tiny runs of them. Every anchor in the script's text is here."""
 
-import importlib.util
-import itertools
-import sys
 from pathlib import Path
 from typing import NamedTuple
 
-from support import FRONTIER, SCRIPT, tiny_env
+from forks import import_script, write_edited
+from support import FRONTIER, tiny_env
 
 SMALL = {"NUM_LAYERS": 2, "VE_LAYERS": 1, "ITERATIONS": 20, "WARMUP_STEPS": 0, "USE_GPTQ": 0, "EXPORT": "int6"}
 BY_DOCUMENT = FRONTIER | {"NUM_LOOPS": 0, "PARALLEL_START_LAYER": 0}
@@ -138,26 +136,16 @@ EDITS = {
     )], SGD | {"COMPUTE_DTYPE": "bfloat16", "ITERATIONS": 4, "TTT_CHUNK_TOKENS": 512}),
 }
 # fmt: on
-NUMBERS = itertools.count()
 
 
 def write_fork(folder, changes):
     """The script with these changes and no rehearsal, so that nothing in it stands before the referee."""
-    source = SCRIPT.read_text(encoding="utf-8")
-    for old, new in [NO_REHEARSAL, *changes]:
-        assert source.count(old) == 1, old
-        source = source.replace(old, new)
-    path = Path(folder, f"fork{next(NUMBERS)}_test.py")  # As in forks.py, to spare Hypothesis.
-    path.write_text(source, encoding="utf-8")
-    return path
+    return write_edited(Path(folder), [NO_REHEARSAL, *changes])
 
 
 def run_fork(folder, data, changes=(), **settings):
     """A whole tiny run in this process. Returns its folder."""
-    path = write_fork(folder, changes)
-    spec = importlib.util.spec_from_file_location(path.stem, path)
-    script = sys.modules[path.stem] = importlib.util.module_from_spec(spec)
-    spec.loader.exec_module(script)
+    script = import_script(write_fork(folder, changes))
     env = tiny_env(**{"DATA_PATH": data, "OUT_DIR": folder / "runs"} | SMALL | settings)
     assert script.main(env) == 0
     return folder / "runs" / env["RUN_ID"]
